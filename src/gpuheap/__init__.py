@@ -1,0 +1,1 @@
+"""One fast GPU heap under unchanged Python programs."""
