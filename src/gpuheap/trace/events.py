@@ -1,0 +1,34 @@
+"""What a trace is made of, whatever its format."""
+
+from typing import Literal, NamedTuple
+
+from gpuheap.errors import Error
+
+DEFAULT_STREAM = 0
+
+
+class Event(NamedTuple):
+    """One allocation or free. A free repeats the size and stream of its allocation."""
+
+    op: Literal["alloc", "free"]
+    block: int
+    """Counts from 0 in the order of allocation, whatever the file calls the block."""
+    nbytes: int
+    stream: int
+    """0 is the default stream. The others count from 1 in the order of first use."""
+    line: int
+
+
+class TraceError(Error, ValueError):
+    """A file cannot be read as a trace."""
+
+    def __init__(self, cause: str, line: int | None = None, path: str | None = None) -> None:
+        super().__init__(cause, line, path)
+        self.cause = cause
+        self.line = line
+        self.path = path
+
+    def __str__(self) -> str:
+        line = None if self.line is None else f"line {self.line}"
+        place = ", ".join(filter(None, [self.path, line]))
+        return f"{place}: {self.cause}" if place else self.cause

@@ -1,0 +1,60 @@
+"""Open a trace of either format."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from operator import length_hint
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuheap.trace import event_table, lifetime_table
+from gpuheap.trace.events import Event, TraceError
+from gpuheap.trace.table import find_header, read_rows
+from gpuheap.trace.text import read_lines
+
+
+class Trace(NamedTuple):
+    events: Iterator[Event]
+    share_done: Callable[[], float | None]
+    """How much of `events` is consumed, from 0 to 1. None for a pipe, whose length is unknown."""
+
+
+def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
+    """Yield a trace's events. Raises TraceError, with the file and line, on reaching a bad row."""
+    with open_trace(path) as trace:
+        yield from trace.events
+
+
+@contextmanager
+def open_trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
+    """Like `read_events`, but checks the header at once and can tell its progress."""
+    try:
+        with _open(Path(path)) as file, closing(read_lines(file)) as lines:
+            header = find_header(lines, [event_table.COLUMNS, lifetime_table.COLUMNS])
+            rows = read_rows(lines, header)
+            if header.columns == event_table.COLUMNS:
+                yield Trace(event_table.parse(rows), lambda: _share_read(file))
+            else:
+                yield _from_list(lifetime_table.parse(rows))
+    except TraceError as error:
+        raise TraceError(error.cause, error.line, error.path or os.fspath(path)) from None
+
+
+def _open(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise TraceError(f"Cannot open the file: {error.strerror}.") from None
+
+
+def _share_read(file: io.BufferedReader) -> float | None:
+    if file.closed:
+        return 1.0
+    size = os.fstat(file.fileno()).st_size
+    return file.tell() / size if size and file.seekable() else None
+
+
+def _from_list(events: list[Event]) -> Trace:
+    remaining = iter(events)
+    return Trace(remaining, lambda: 1 - length_hint(remaining) / max(len(events), 1))
