@@ -1,0 +1,110 @@
+"""What `doctor` looks at. Each check says what works, or what to do."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import gpuheap
+from gpuheap import drivers
+from gpuheap.cli.usage import Usage
+from gpuheap.sizes import format_size
+
+_SELF_TEST_BLOCK = 32 << 20
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "note", "problem"]
+    message: str
+
+
+def check_python() -> Check:
+    return Check(
+        "Python",
+        "ok",
+        f"gpuheap {gpuheap.__version__} on Python {platform.python_version()} ({sys.executable}), "
+        f"{platform.system()} {platform.machine()}",
+    )
+
+
+def check_environment() -> Check:
+    variables = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith("GPUHEAP_")
+        or name in ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
+    ]
+    if variables:
+        return Check("Environment", "note", ", ".join(variables))
+    return Check("Environment", "ok", "No variable changes the defaults.")
+
+
+def check_cuda() -> Iterator[Check]:
+    if problem := drivers.cuda_problem():
+        yield Check(
+            "CUDA",
+            "note",
+            f"{problem.rstrip('.')}. The host driver works without it. To use a GPU, see that "
+            "nvidia-smi lists one (in Docker, pass --gpus).",
+        )
+        return
+    version = ".".join(map(str, drivers.cuda_version() or ()))
+    yield Check("CUDA", "ok", f"The NVIDIA driver supports CUDA {version}.")
+    for device in drivers.devices("cuda"):
+        yield from _check_device(device)
+
+
+def _check_device(device: drivers.DeviceInfo) -> Iterator[Check]:
+    name = f"GPU {device.index}"
+    memory = f"{format_size(device.free_bytes)} of {format_size(device.total_bytes)} free"
+    yield Check(name, "ok", f"{device.name}, {memory}")
+    if device.virtual_memory:
+        yield Check(name, "ok", "Has the virtual-memory calls that stitching needs.")
+    else:
+        yield Check(
+            name,
+            "problem",
+            "Lacks the virtual-memory calls, so the heap uses plain segments and holds more. On a "
+            "virtual GPU, ask for unified memory to be enabled; else update the NVIDIA driver.",
+        )
+    if not device.device_fences:
+        yield Check(
+            name,
+            "problem",
+            "Memory freed with no lasting stream is reclaimed only at the limit or by trim(). "
+            "Update to an NVIDIA driver for CUDA 12.5 or later.",
+        )
+
+
+def check_heap(driver: str) -> tuple[Check, Usage]:
+    """Leave holes in a real heap, then ask for a block larger than any of them."""
+    try:
+        with gpuheap.Heap(driver=driver, limit=16 * _SELF_TEST_BLOCK) as heap:
+            blocks = [heap.alloc(_SELF_TEST_BLOCK) for _ in range(8)]
+            for block in blocks[::2]:
+                block.free()
+            with heap.alloc(3 * _SELF_TEST_BLOCK):
+                heap.validate()
+            usage, stitching = Usage.of(heap.stats()), heap.stitching
+    except gpuheap.Error as error:
+        return Check("Heap", "problem", f"The self-test failed on {driver}: {error}"), Usage()
+    if not stitching:
+        return Check(
+            "Heap", "ok", f"Allocates and validates on {driver}, in plain segments."
+        ), usage
+    if not usage.stitched_allocations:
+        fault = f"Free pages were not stitched on {driver}. This is a fault in gpuheap."
+        return Check("Heap", "problem", fault), usage
+    return Check("Heap", "ok", f"Allocates, stitches and validates on {driver}."), usage
+
+
+def check_pytorch() -> Check:
+    # Imported here so that the other commands do not load the bridge's machinery.
+    from gpuheap.adapters.torch import diagnose
+
+    works, message = diagnose()
+    if works is None:
+        return Check("PyTorch", "note", message)
+    return Check("PyTorch", "ok" if works else "problem", message)

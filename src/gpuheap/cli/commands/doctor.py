@@ -1,0 +1,36 @@
+"""`gpuheap doctor`: what works on this machine, and what to do about the rest."""
+
+import typer
+
+from gpuheap.cli import checks
+from gpuheap.cli.driver_choice import choose_driver, requested_driver
+from gpuheap.cli.options import DriverOption, JsonOption
+from gpuheap.cli.output import Output
+from gpuheap.cli.status import Status
+
+
+def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
+    """Say what works here, and what to do about the rest.
+
+    Having no GPU or no PyTorch is no failure. Exits with 3 if the heap's self-test fails.
+    """
+    choice = choose_driver(requested_driver(driver))
+    output = Output(json)
+    choice.announce()
+    done: list[checks.Check] = []
+
+    # Each is shown as it ends, since building the PyTorch bridge takes a while.
+    def show(*results: checks.Check) -> None:
+        for check in results:
+            output.show(f"{check.status:<8} {check.name:<12} {check.message}")
+            done.append(check)
+
+    show(checks.check_python(), checks.check_environment())
+    show(*checks.check_cuda())
+    self_test, usage = checks.check_heap(choice.name)
+    show(self_test)
+    show(checks.check_pytorch())
+
+    output.write_json(choice.name, usage, checks=[check._asdict() for check in done])
+    if self_test.status == "problem":
+        raise typer.Exit(Status.HEAP_FAILED)

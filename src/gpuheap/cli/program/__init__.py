@@ -1,0 +1,1 @@
+"""Running a user's program as a child that cannot tell it is one."""

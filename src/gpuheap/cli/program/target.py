@@ -1,0 +1,60 @@
+"""From `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS` to the command that runs it."""
+
+import os
+import shutil
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuheap.errors import InvalidArgumentError
+
+
+class Target(NamedTuple):
+    command: list[str]
+    script: Path | None = None
+
+
+def parse_target(words: list[str]) -> Target:
+    """Raise InvalidArgumentError if there is plainly nothing to run."""
+    match words:
+        case [] | ["--"] | ["-m"]:
+            raise InvalidArgumentError(
+                "Nothing to run. Name `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."
+            )
+        case ["--", program, *_]:
+            _check_program(program)
+            return Target(words[1:])
+        case ["-m", module, *_]:
+            _check_module(module)
+        case [joined, *_] if joined.startswith("-m"):
+            _check_module(joined.removeprefix("-m"))
+        case [script, *_]:
+            _check_script(script)
+            return Target([sys.executable, *words], Path(script))
+    return Target([sys.executable, *words])
+
+
+def _check_script(script: str) -> None:
+    if os.access(script, os.R_OK):
+        return
+    if os.access(script, os.F_OK):
+        raise InvalidArgumentError(f"Cannot read the script {script}: Permission denied.")
+    hint = f" To run it as a command, write `-- {script}`." if shutil.which(script) else ""
+    raise InvalidArgumentError(f"Cannot find the script {script}.{hint}")
+
+
+def _check_module(module: str) -> None:
+    # Looking inside a package would import it here. Python reports a missing submodule itself.
+    package = module.partition(".")[0]
+    if not package or not (PathFinder.find_spec(package, [""]) or find_spec(package)):
+        raise InvalidArgumentError(f"{sys.executable} has no module named {package or module!r}.")
+
+
+def _check_program(program: str) -> None:
+    if shutil.which(program):
+        return
+    if program.endswith(".py") and os.access(program, os.F_OK):
+        raise InvalidArgumentError(f"{program} is not a command. Leave out the `--` for a script.")
+    raise InvalidArgumentError(f"Cannot find the command {program}, or it is not executable.")

@@ -1,0 +1,50 @@
+"""Tells a signal sent to the supervisor alone from one that the program got as well.
+
+The kernel does not say whether a signal was meant for one process or for its group. So a third
+process stands in the group with every signal blocked: what reached it reached the program too.
+"""
+
+import signal
+import subprocess
+import sys
+from select import select
+
+_SECONDS_UNTIL_PRESUMED_STOPPED = 0.5
+
+# It waits a moment for senders that go through processes one by one, like pkill, Slurm and systemd.
+_SOURCE = """\
+import os, signal
+while question := os.read(0, 1):
+    heard = signal.sigtimedwait(question, 0.05)
+    os.write(1, b"%d" % (heard.si_pid if heard else -1))
+"""
+
+
+class Witness:
+    """Start it with every signal blocked, which it inherits. It ends with this process."""
+
+    def __init__(self, program: list[str]) -> None:
+        # With the program's words in its command line, a `pkill -f` finds both or neither.
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _SOURCE, *program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+
+    def also_received(self, received: signal.struct_siginfo) -> bool:
+        assert self._process.stdin
+        assert self._process.stdout
+        try:
+            self._process.stdin.write(bytes([received.si_signo]))
+        except BrokenPipeError:
+            return False
+        while not select([self._process.stdout], [], [], _SECONDS_UNTIL_PRESUMED_STOPPED)[0]:
+            # SIGSTOP cannot be blocked, and its sender may have continued only the supervisor.
+            self._process.send_signal(signal.SIGCONT)
+        return self._process.stdout.read(32) == b"%d" % received.si_pid
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()

@@ -1,0 +1,29 @@
+"""Text for people. Paths, ids and notes come from outside, so all of it is escaped."""
+
+import sys
+from typing import TextIO
+
+
+def say(message: str) -> None:
+    """Write a line to standard error, marked so that it stands out from a program's own."""
+    try:
+        write_line(f"gpuheap: {message}", sys.stderr)
+    except OSError:
+        # A broken stream must not cost the JSON, nor the exit status when Python flushes it.
+        sys.stderr = None
+
+
+def write_line(text: str, stream: TextIO | None) -> None:
+    if stream is not None:
+        encoding = stream.encoding or "utf-8"
+        line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        print(line, file=stream, flush=True)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,0 +1,82 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from textwrap import dedent
+
+import pytest
+
+GPUHEAP = [sys.executable, "-m", "gpuheap"]
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    """Run in an empty folder on the host driver, whatever the machine and its settings."""
+    for name in [name for name in os.environ if name.startswith("GPUHEAP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GPUHEAP_DRIVER", "host")
+    # A supervisor that is killed leaves its folder behind.
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.delenv("GPUHEAP_DRIVER")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(dedent(text).lstrip())
+        return name
+
+    return write
+
+
+@pytest.fixture
+def gpuheap():
+    return lambda *words, **options: _finish([*GPUHEAP, *words], **options)
+
+
+@pytest.fixture
+def python():
+    return lambda *words, **options: _finish([sys.executable, *words], **options)
+
+
+@pytest.fixture
+def refused(gpuheap):
+    """Run a command that is wrong use, and return its message."""
+
+    def refused(*words):
+        result = gpuheap(*words)
+        assert (result.returncode, result.stdout) == (2, "")
+        assert "Traceback" not in result.stderr
+        return result.stderr
+
+    return refused
+
+
+@pytest.fixture
+def start():
+    """Start gpuheap in a process group of its own, as a shell starts a job."""
+    jobs = []
+
+    def start(*words, **options):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        group = {} if options.get("start_new_session") else {"process_group": 0}
+        jobs.append(subprocess.Popen([*GPUHEAP, *words], text=True, **pipes | group | options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        with job, suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+
+
+def _finish(command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

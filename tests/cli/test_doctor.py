@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+from gpuheap import drivers
+from gpuheap.cli import checks
+
+
+def test_machine_without_a_gpu_is_healthy_and_told_what_to_do(gpuheap, no_gpu):
+    result = gpuheap("doctor", "--json", "-")
+    report = json.loads(result.stdout)
+    by_name = {check["name"]: check for check in report["checks"]}
+    assert (result.returncode, report["driver"]) == (0, "host")
+    assert report["peak_held_bytes"] >= report["peak_live_bytes"] > 0
+    assert "nvidia-smi" in by_name["CUDA"]["message"]
+    assert by_name["Heap"]["message"] == "Allocates, stitches and validates on host."
+    assert all(check["message"] in result.stderr for check in report["checks"])
+
+
+def test_variables_are_shown_and_obeyed(gpuheap, no_gpu, monkeypatch):
+    monkeypatch.setenv("GPUHEAP_STITCH", "0")
+    result = gpuheap("doctor")
+    assert result.returncode == 0
+    assert "GPUHEAP_STITCH=0" in result.stdout
+    assert "in plain segments" in result.stdout
+
+
+def test_cuda_is_refused_where_there_is_none(refused, no_gpu):
+    assert "cuda" in refused("doctor", "--driver", "cuda").lower()
+
+
+@pytest.mark.parametrize(
+    ("lacking", "advice"), [("virtual_memory", "plain segments"), ("device_fences", "CUDA 12.5")]
+)
+def test_gpu_that_lacks_a_feature_gets_advice(monkeypatch, lacking, advice):
+    device = drivers.devices("host")[0]._replace(**{lacking: False})
+    monkeypatch.setattr(drivers, "cuda_problem", lambda: None)
+    monkeypatch.setattr(drivers, "cuda_version", lambda: (12, 4))
+    monkeypatch.setattr(drivers, "devices", lambda driver: [device])
+    (problem,) = [check for check in checks.check_cuda() if check.status == "problem"]
+    assert advice in problem.message
