@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR
+    "gpuheap runs on Linux only, and this is ${CMAKE_HOST_SYSTEM_NAME}. On Windows, install it "
+    "inside WSL 2; on macOS, in a Linux container or virtual machine. To waste less PyTorch "
+    "memory without gpuheap, try PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync.")
+endif()
+
+project(gpuheap LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+option(GPUHEAP_TESTS "Build the C++ tests in place of the Python module" OFF)
+set(GPUHEAP_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as thread")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+include(cmake/CudaHeaders.cmake)
+
+if(GPUHEAP_SANITIZE)
+  add_compile_options(-fsanitize=${GPUHEAP_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=${GPUHEAP_SANITIZE})
+endif()
+set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+
+file(GLOB core_sources CONFIGURE_DEPENDS cpp/base/*.cpp cpp/driver/*.cpp cpp/heap/*.cpp cpp/capi/*.cpp)
+add_library(gpuheap SHARED ${core_sources})
+target_include_directories(gpuheap PUBLIC cpp src/gpuheap/include)
+target_include_directories(gpuheap SYSTEM PUBLIC ${GPUHEAP_CUDA_INCLUDE_DIR})
+target_link_libraries(gpuheap PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+# Calls inside the library stay direct, and can be inlined.
+target_compile_options(gpuheap PRIVATE ${warnings} -fno-semantic-interposition)
+target_link_options(gpuheap PRIVATE LINKER:-Bsymbolic-functions)
+
+if(GPUHEAP_TESTS)
+  find_package(doctest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(core_tests ${test_sources})
+  target_link_libraries(core_tests PRIVATE gpuheap doctest::doctest)
+  target_compile_options(core_tests PRIVATE ${warnings})
+  return()
+endif()
+
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap ${binding_sources})
+target_link_libraries(_core PRIVATE gpuheap)
+target_compile_options(_core PRIVATE ${warnings})
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+install(TARGETS gpuheap _core LIBRARY DESTINATION gpuheap)

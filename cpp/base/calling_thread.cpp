@@ -1,0 +1,52 @@
+#include "base/calling_thread.hpp"
+
+#include <string>
+#include <thread>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+std::atomic<const InterpreterLock*> interpreter_lock{nullptr};
+thread_local bool in_host_function = false;
+
+}  // namespace
+
+void set_interpreter_lock(const InterpreterLock* lock) { interpreter_lock = lock; }
+
+Waiting::Waiting()
+    : lock_(interpreter_lock), released_(lock_ != nullptr ? lock_->release() : nullptr) {}
+
+Waiting::~Waiting() {
+  if (released_ != nullptr) lock_->reacquire(released_);
+}
+
+std::atomic<int> HostFunction::in_any_thread_{0};
+
+HostFunction::HostFunction() {
+  in_host_function = true;
+  ++in_any_thread_;
+}
+
+HostFunction::~HostFunction() {
+  --in_any_thread_;
+  in_host_function = false;
+}
+
+bool HostFunction::here() { return in_host_function; }
+
+void HostFunction::refuse(const char* action) {
+  throw Error(std::string("Cannot ") + action +
+              " inside a function that a stream runs: CUDA allows no call there. Only freeing is "
+              "possible; do the rest before the function is queued.");
+}
+
+void HostFunction::run_outside(std::function<void()> cleanup) noexcept {
+  if (!running()) return ignoring_errors(cleanup);
+  ignoring_errors([&] {
+    std::thread([cleanup = std::move(cleanup)] { ignoring_errors(cleanup); }).detach();
+  });
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,60 @@
+#pragma once
+
+// What the calling thread may do. It may hold an interpreter's lock, which it must drop to wait,
+// or be running a stream's host function, where no driver call is allowed.
+
+#include <atomic>
+#include <functional>
+
+namespace gpuheap {
+
+struct InterpreterLock {
+  void* (*release)();       // Returns null if this thread does not hold the lock.
+  void (*reacquire)(void*);  // Takes what `release` returned.
+};
+
+void set_interpreter_lock(const InterpreterLock* lock);
+
+// The scope of a wait. A stream may be running Python, so waiting for it under the GIL deadlocks.
+// The GIL comes back at the end of the scope: no other lock may be held then.
+class Waiting {
+ public:
+  Waiting();
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+  ~Waiting();
+
+ private:
+  const InterpreterLock* lock_;
+  void* released_;
+};
+
+// The scope of a function that a stream runs on the host.
+class HostFunction {
+ public:
+  HostFunction();
+  HostFunction(const HostFunction&) = delete;
+  HostFunction& operator=(const HostFunction&) = delete;
+  ~HostFunction();
+
+  // The counter spares the fast path a thread-local lookup, which is a call in a shared library.
+  static bool running() { return in_any_thread_.load(std::memory_order_relaxed) > 0 && here(); }
+
+  // Throws inside a host function. `action` completes "Cannot ...".
+  static void forbid(const char* action) {
+    if (running()) [[unlikely]] {
+      refuse(action);
+    }
+  }
+
+  // Runs a clean-up now or, from inside a host function, on a thread of its own.
+  static void run_outside(std::function<void()> cleanup) noexcept;
+
+ private:
+  static bool here();
+  [[noreturn]] static void refuse(const char* action);
+
+  static std::atomic<int> in_any_thread_;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,94 @@
+// The driver interface, call for call: for the contract suite, `doctor`, and mapping the pages of
+// another process.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.hpp"
+#include "driver/cuda_api.hpp"
+#include "driver/host_driver.hpp"
+
+namespace gpuheap::bindings {
+namespace {
+
+using MayWait = nb::call_guard<Waiting>;
+
+// Adapts a call on a span to one on an address and a size.
+template <void (Driver::*call)(Span)>
+void on_span(Driver& driver, Address at, std::size_t size) {
+  (driver.*call)({at, at + size});
+}
+
+void bind_memory_calls(nb::class_<Driver>& driver_class) {
+  driver_class.def("free_bytes", &Driver::free_bytes)
+      .def("reserve", &Driver::reserve)
+      .def("unreserve", &on_span<&Driver::unreserve>)
+      .def("create_page", &Driver::create_page)
+      .def("release_page", &Driver::release_page)
+      .def("map",
+           [](Driver& self, Address at, const std::vector<Page>& pages) { self.map(at, pages); })
+      .def("unmap", &on_span<&Driver::unmap>)
+      .def("allow_peer", &Driver::allow_peer)
+      .def("export_page",
+           [](Driver& self, Page page) {
+             const ExportedPage exported = self.export_page(page);
+             return nb::make_tuple(exported.descriptor, exported.offset);
+           })
+      .def("import_page",
+           [](Driver& self, int descriptor, std::uint64_t offset, std::size_t size) {
+             return self.import_page({descriptor, offset, size});
+           })
+      .def("allocate_segment", &Driver::allocate_segment)
+      .def("free_segment", &on_span<&Driver::free_segment>, MayWait());
+}
+
+void bind_stream_calls(nb::class_<Driver>& driver_class) {
+  driver_class.def("create_stream", &Driver::create_stream)
+      .def("destroy_stream", &Driver::destroy_stream)
+      .def("stream_id", &Driver::stream_id)
+      .def("call", [](Driver& self, StreamHandle stream, nb::handle function,
+                      const nb::list& failures) { queue_callable(self, stream, function, failures); })
+      .def("synchronize", &Driver::synchronize, MayWait())
+      .def("idle", &Driver::idle)
+      .def("fence", &Driver::fence)
+      .def("fence_device", &Driver::fence_device)
+      .def("capture_id", &Driver::capture_id)
+      .def("watch_capture", &Driver::watch_capture);
+}
+
+}  // namespace
+
+void bind_drivers(nb::module_& module) {
+  nb::class_<Page>(module, "Page").def_ro("size", &Page::size);
+  nb::class_<Fence>(module, "Fence").def("passed", &Fence::passed);
+  nb::class_<CaptureWatch>(module, "CaptureWatch")
+      .def("capturing", &CaptureWatch::capturing)
+      .def("graph_alive", &CaptureWatch::graph_alive);
+
+  nb::class_<Driver> driver_class(module, "Driver");
+  driver_class.def_prop_ro("name", &Driver::name)
+      .def_prop_ro("device", &Driver::device)
+      .def_prop_ro("device_name", [](const Driver& self) { return self.info().name; })
+      .def_prop_ro("total_bytes", [](const Driver& self) { return self.info().total_bytes; })
+      .def_prop_ro("virtual_memory", [](const Driver& self) { return self.info().virtual_memory; });
+  bind_memory_calls(driver_class);
+  bind_stream_calls(driver_class);
+
+  nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
+  nb::class_<HostDriver, Driver>(module, "HostDriver")
+      .def("fail_call", &HostDriver::fail_call)
+      .def("begin_capture",
+           [](HostDriver& self, StreamHandle stream) { self.streams().begin_capture(stream); })
+      .def("end_capture",
+           [](HostDriver& self, StreamHandle stream) { return self.streams().end_capture(stream); });
+
+  module.def("open_driver", &open_driver, nb::rv_policy::reference);
+  module.def("device_count", &device_count);
+  module.def("cuda_version", &cuda_version);
+}
+
+}  // namespace gpuheap::bindings

@@ -1,0 +1,118 @@
+#include "base/error.hpp"
+#include "bindings/bindings.hpp"
+
+namespace gpuheap::bindings {
+namespace {
+
+// Reference counts are handled by hand here, because the function may run or be dropped on a
+// thread that does not hold the GIL.
+void run_and_drop(PyObject* function, PyObject* failures) {
+  if (PyObject* result = PyObject_CallNoArgs(function)) {
+    Py_DECREF(result);
+  } else {
+    const nb::python_error raised;
+    PyList_Append(failures, raised.value().ptr());
+  }
+  Py_DECREF(function);
+  Py_DECREF(failures);
+}
+
+StreamHandle to_handle(nb::handle number) {
+  StreamHandle handle = 0;
+  if (PyBool_Check(number.ptr()) || !nb::try_cast(number, handle)) {
+    throw InvalidArgument(
+        std::string("A stream is None, a gpuheap stream, a handle, or an object with "
+                    "__cuda_stream__, not ") +
+        nb::repr(number).c_str() + ".");
+  }
+  return handle;
+}
+
+}  // namespace
+
+void queue_callable(Driver& driver, StreamHandle stream, nb::handle function, nb::handle failures) {
+  if (PyCallable_Check(function.ptr()) == 0) {
+    throw InvalidArgument(std::string(nb::repr(function).c_str()) + " is not callable.");
+  }
+  HostFunction::forbid("queue work");
+  function.inc_ref();
+  failures.inc_ref();
+  Rollback drop([&] {
+    function.dec_ref();
+    failures.dec_ref();
+  });
+  const Waiting waiting;  // A full queue makes the driver wait.
+  driver.call(stream, [function, failures] {
+    const HostFunction scope;
+    with_interpreter([&] { run_and_drop(function.ptr(), failures.ptr()); });
+  });
+  drop.dismiss();
+}
+
+Stream::~Stream() {
+  const nb::error_scope keep_current_error;
+  for (const nb::handle failure : failures) {
+    PyErr_SetObject(failure.type().ptr(), failure.ptr());
+    PyErr_WriteUnraisable(nullptr);
+  }
+}
+
+void Stream::synchronize() {
+  HostFunction::forbid("wait for a stream");
+  {
+    const Waiting waiting;
+    owned.driver().synchronize(owned.ref().handle);
+  }
+  if (failures.size() == 0) return;
+  const nb::object first = failures[0];
+  failures.attr("clear")();
+  PyErr_SetObject(first.type().ptr(), first.ptr());
+  throw nb::python_error();
+}
+
+StreamRef to_stream(const Heap& heap, nb::handle stream) {
+  if (stream.is_none()) return {};
+  if (nb::isinstance<Stream>(stream)) {
+    const OwnedStream& ours = nb::inst_ptr<Stream>(stream)->owned;
+    if (ours.driver().name() != heap.driver().name()) {
+      throw InvalidArgument("A " + std::string(ours.driver().name()) +
+                            " stream cannot be used with a " + std::string(heap.driver().name()) +
+                            " heap.");
+    }
+    return ours.ref();
+  }
+  if (!PyLong_Check(stream.ptr()) && nb::hasattr(stream, "__cuda_stream__")) {
+    return {to_handle(stream.attr("__cuda_stream__")()[1])};
+  }
+  return {to_handle(stream)};
+}
+
+void bind_streams(nb::module_& module) {
+  nb::class_<Stream>(module, "Stream", "A queue of work on a device. Made by `Heap.stream`.",
+                     nb::is_weak_referenceable())
+      .def_prop_ro("handle", [](const Stream& self) { return self.owned.ref().handle; })
+      .def_prop_ro("device", [](const Stream& self) { return self.owned.driver().device(); })
+      .def(
+          "call",
+          [](Stream& self, nb::handle function) {
+            queue_callable(self.owned.driver(), self.owned.ref().handle, function, self.failures);
+          },
+          "function"_a.none(),
+          "Queue `function()`. It may free buffers, and make no other call to gpuheap or CUDA.")
+      .def("synchronize", &Stream::synchronize,
+           "Wait for the queued work, and raise the first exception of a queued function.")
+      .def("__cuda_stream__",
+           [](const Stream& self) {
+             if (self.owned.driver().name() != "cuda") {
+               throw InvalidArgument("A stream of the host driver is no CUDA stream.");
+             }
+             return nb::make_tuple(0, self.owned.ref().handle);
+           })
+      .def("__repr__", [](const Stream& self) {
+        return nb::str("<gpuheap.Stream {:#x} on {}:{}>")
+            .format(self.owned.ref().handle, self.owned.driver().name().data(),
+                    self.owned.driver().device());
+      });
+}
+
+}  // namespace gpuheap::bindings

@@ -1,0 +1,142 @@
+#include "gpuheap/detail/adapter.h"
+
+#include "base/error.hpp"
+#include "heap/pressure.hpp"
+#include "heap/registry.hpp"
+
+namespace {
+
+using namespace gpuheap;  // NOLINT(google-build-using-namespace)
+
+thread_local std::string last_error;
+
+template <class Call>
+int guarded(Call call) {
+  try {
+    call();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return 1;
+  }
+}
+
+Heap& unwrap(gpuheapHeap* heap) { return *reinterpret_cast<Heap*>(heap); }
+Address address_of(const void* ptr) { return reinterpret_cast<Address>(ptr); }
+void* pointer_to(Address address) { return reinterpret_cast<void*>(address); }
+
+StreamRef stream_for(const Heap& heap, const gpuheapAdapterStream& stream) {
+  return {address_of(stream.handle), stream.pooled != 0 ? StreamKind::Pooled : StreamKind::Borrowed,
+          stream.device == heap.driver().device() ? nullptr : &open_driver("cuda", stream.device)};
+}
+
+gpuheapAdapterRegion describe(Span span, Arena arena) {
+  return {span.begin, span.size(), arena == Arena::Small ? 1 : 0};
+}
+
+}  // namespace
+
+const char* gpuheapAdapterError() { return last_error.c_str(); }
+
+int gpuheapAdapterOpen(int device, gpuheapHeap** heap) {
+  return guarded([&] {
+    *heap = reinterpret_cast<gpuheapHeap*>(shared_heap(open_driver("cuda", device)).get());
+  });
+}
+
+int gpuheapAdapterAllocate(gpuheapHeap* heap, const gpuheapAdapterRequest* request, void** ptr) {
+  static_assert(static_cast<Effort>(GPUHEAP_REUSE) == Effort::Reuse &&
+                static_cast<Effort>(GPUHEAP_PRESSURE) == Effort::Pressure);
+  return guarded([&] {
+    *ptr = pointer_to(unwrap(heap).try_allocate({.nbytes = request->nbytes,
+                                                 .stream = stream_for(unwrap(heap), request->stream),
+                                                 .alignment = request->alignment,
+                                                 .effort = static_cast<Effort>(request->effort),
+                                                 .ceiling = request->ceiling}));
+  });
+}
+
+gpuheapAdapterFreed gpuheapAdapterFree(gpuheapHeap* heap, void* ptr) {
+  const FreedBlock freed = unwrap(heap).try_free(address_of(ptr));
+  return {freed.requested, pointer_to(freed.stream), unwrap(heap).inherited() ? 1 : 0};
+}
+
+int gpuheapAdapterUsedOn(gpuheapHeap* heap, void* ptr, gpuheapAdapterStream stream, int* found) {
+  return guarded([&] {
+    *found = unwrap(heap).used_on(address_of(ptr), stream_for(unwrap(heap), stream)) ? 1 : 0;
+  });
+}
+
+int gpuheapAdapterFindSegment(gpuheapHeap* heap, void* ptr, gpuheapAdapterRegion* segment) {
+  return guarded([&] {
+    *segment = describe(unwrap(heap).find_segment(address_of(ptr)).value_or(Span{}), Arena::Large);
+  });
+}
+
+int gpuheapAdapterTrim(gpuheapHeap* heap) {
+  return guarded([&] { unwrap(heap).trim(); });
+}
+
+int gpuheapAdapterAllowPeer(gpuheapHeap* heap, int peer) {
+  return guarded([&] { unwrap(heap).driver().allow_peer(peer); });
+}
+
+int gpuheapAdapterAnnounceCaptures(gpuheapHeap* heap, int open) {
+  return guarded([&] { unwrap(heap).announce_captures(open != 0); });
+}
+
+int gpuheapAdapterSetOutsideUse(gpuheapHeap* heap, const gpuheapAdapterUse* use) {
+  return guarded([&] {
+    unwrap(heap).set_outside_use(
+        {use->live_bytes, use->live_blocks, use->held_bytes, use->allocations});
+  });
+}
+
+int gpuheapAdapterGetState(gpuheapHeap* heap, gpuheapAdapterState* state) {
+  return guarded([&] {
+    Heap& self = unwrap(heap);
+    const Stats stats = self.stats();
+    *state = {.total_bytes = self.driver().info().total_bytes,
+              .limit = self.limit(),
+              .live_bytes = stats.live_bytes,
+              .held_bytes = stats.held_bytes,
+              .idle_bytes = self.idle_bytes(),
+              .stitching = self.stitching() ? 1 : 0};
+  });
+}
+
+int gpuheapAdapterSurvey(gpuheapHeap* heap, void* context,
+                         void (*region)(void*, const gpuheapAdapterRegion*),
+                         void (*block)(void*, const gpuheapAdapterBlock*)) {
+  return guarded([&] {
+    const Survey survey = unwrap(heap).survey();
+    auto next = survey.blocks.begin();
+    for (const auto& [span, arena] : survey.regions) {
+      const gpuheapAdapterRegion described = describe(span, arena);
+      region(context, &described);
+      for (; next != survey.blocks.end() && next->span.begin < span.end; ++next) {
+        const gpuheapAdapterBlock entry{next->span.begin, next->span.size(), next->requested,
+                                        pointer_to(next->stream), next->live ? 1 : 0};
+        block(context, &entry);
+      }
+    }
+  });
+}
+
+int gpuheapAdapterObserveHeld(gpuheapHeap* heap, void* context,
+                              void (*observer)(void*, const gpuheapAdapterRegion*, int)) {
+  return guarded([&] {
+    unwrap(heap).observe_held([=](Span memory, Arena arena, bool taken) {
+      const gpuheapAdapterRegion region = describe(memory, arena);
+      observer(context, &region, taken ? 1 : 0);
+    });
+  });
+}
+
+int gpuheapAdapterOnPressure(gpuheapHeap* heap, void* context, void (*callback)(void*)) {
+  return guarded([&] {
+    add_pressure_callback([=](Heap& pressed, std::size_t /*nbytes*/) {
+      if (&pressed.driver() == &unwrap(heap).driver()) callback(context);
+    });
+  });
+}

@@ -1,0 +1,107 @@
+#pragma once
+
+// libcuda, opened at run time, so that one build serves machines with and without a GPU.
+
+#include <cuda.h>
+
+#include <optional>
+
+namespace gpuheap {
+
+// cuda.h maps some of these names to versioned symbols. Each has that version since CUDA 12.0.
+#define GPUHEAP_CUDA_REQUIRED(X)     \
+  X(cuCtxGetCurrent)                 \
+  X(cuCtxPopCurrent)                 \
+  X(cuCtxPushCurrent)                \
+  X(cuCtxSynchronize)                \
+  X(cuDeviceGet)                     \
+  X(cuDeviceGetAttribute)            \
+  X(cuDeviceGetCount)                \
+  X(cuDeviceGetName)                 \
+  X(cuDevicePrimaryCtxRetain)        \
+  X(cuDeviceTotalMem)                \
+  X(cuDriverGetVersion)              \
+  X(cuEventCreate)                   \
+  X(cuEventDestroy)                  \
+  X(cuEventQuery)                    \
+  X(cuEventRecord)                   \
+  X(cuGetErrorName)                  \
+  X(cuGetErrorString)                \
+  X(cuGraphRetainUserObject)         \
+  X(cuInit)                          \
+  X(cuLaunchHostFunc)                \
+  X(cuMemAddressFree)                \
+  X(cuMemAddressReserve)             \
+  X(cuMemAlloc)                      \
+  X(cuMemExportToShareableHandle)    \
+  X(cuMemFree)                       \
+  X(cuMemGetAllocationGranularity)   \
+  X(cuMemGetInfo)                    \
+  X(cuMemImportFromShareableHandle)  \
+  X(cuMemMap)                        \
+  X(cuMemRelease)                    \
+  X(cuMemSetAccess)                  \
+  X(cuMemUnmap)                      \
+  X(cuStreamCreate)                  \
+  X(cuStreamDestroy)                 \
+  X(cuStreamGetId)                   \
+  X(cuStreamIsCapturing)             \
+  X(cuStreamQuery)                   \
+  X(cuStreamSynchronize)             \
+  X(cuStreamWaitEvent)               \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuUserObjectCreate)
+
+// Null where the driver lacks them.
+#define GPUHEAP_CUDA_OPTIONAL(X) \
+  X(cuCtxRecordEvent)            \
+  X(cuMemCreate)
+
+struct CudaApi {
+#define GPUHEAP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)
+  GPUHEAP_CUDA_REQUIRED(GPUHEAP_DECLARE)
+  GPUHEAP_CUDA_OPTIONAL(GPUHEAP_DECLARE)
+#undef GPUHEAP_DECLARE
+
+  // The version that every driver from CUDA 12.0 has; cuda.h now names a later one.
+  CUresult (*cuStreamGetCaptureInfo_v2)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                        const CUgraphNode**, std::size_t*) = nullptr;
+};
+
+// Loads the library without initialising CUDA. Throws the cause if it cannot be loaded.
+const CudaApi& cuda();
+
+// As 1000 * major + 10 * minor; empty if the library cannot be loaded. Does not initialise CUDA.
+std::optional<int> cuda_version();
+
+int cuda_device_count();  // Initialises CUDA.
+
+// Throws in a child that was forked after CUDA began, where the inherited context is unusable.
+void check_not_forked();
+
+[[noreturn]] void throw_cuda_error(CUresult result, const char* call);
+
+inline void check(CUresult result, const char* call) {
+  if (result != CUDA_SUCCESS) [[unlikely]] {
+    throw_cuda_error(result, call);
+  }
+}
+
+#define GPUHEAP_CUDA(name, ...) check(cuda().name(__VA_ARGS__), #name)
+
+// Makes `context` current, and exempts this thread from the checks that would let an ordinary call
+// invalidate a capture that some thread has open.
+class CudaScope {
+ public:
+  explicit CudaScope(CUcontext context);
+  CudaScope(const CudaScope&) = delete;
+  CudaScope& operator=(const CudaScope&) = delete;
+  ~CudaScope();
+
+ private:
+  const CudaApi& api_ = cuda();
+  bool pushed_ = false;
+  CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,226 @@
+// The CUDA driver: streams, fences and captures.
+
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <thread>
+
+#include "base/error.hpp"
+#include "driver/cuda_driver.hpp"
+
+namespace gpuheap {
+namespace {
+
+CUstream native(StreamHandle stream) { return reinterpret_cast<CUstream>(stream); }
+
+bool finished(CUresult result, const char* call) {
+  if (result != CUDA_ERROR_NOT_READY) check(result, call);
+  return result == CUDA_SUCCESS;
+}
+
+// The legacy stream counts as captured while any blocking stream is, since it would join it.
+bool captured(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = cuda().cuStreamIsCapturing(stream, &status);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check(result, "cuStreamIsCapturing");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+class Event final : public Fence {
+ public:
+  explicit Event(CUcontext context) : context_(context) {
+    GPUHEAP_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
+  }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() override {
+    ignoring_errors([&] {
+      const CudaScope scope(context_);
+      GPUHEAP_CUDA(cuEventDestroy, event_);
+    });
+  }
+
+  bool passed() override {
+    const CudaScope scope(context_);
+    return finished(cuda().cuEventQuery(event_), "cuEventQuery");
+  }
+
+  [[nodiscard]] CUevent get() const { return event_; }
+
+ private:
+  CUcontext context_;
+  CUevent event_ = nullptr;
+};
+
+// Before CUDA 12.5 only a synchronize covers the whole context. A thread does the waiting.
+class Synchronization final : public Fence {
+ public:
+  explicit Synchronization(CUcontext context) {
+    std::promise<void> started;
+    const std::future<void> running = started.get_future();
+    std::thread([context, result = result_, started = std::move(started)]() mutable {
+      cuda().cuCtxPushCurrent(context);
+      CUstreamCaptureMode relaxed = CU_STREAM_CAPTURE_MODE_RELAXED;
+      cuda().cuThreadExchangeStreamCaptureMode(&relaxed);
+      started.set_value();
+      *result = cuda().cuCtxSynchronize();
+    }).detach();
+    running.wait();  // Or the synchronize could land in a capture that the caller opens next.
+  }
+
+  bool passed() override { return finished(*result_, "cuCtxSynchronize"); }
+
+ private:
+  std::shared_ptr<std::atomic<CUresult>> result_ =
+      std::make_shared<std::atomic<CUresult>>(CUDA_ERROR_NOT_READY);
+};
+
+// The captured stream may be destroyed at any time, so it cannot be asked whether its capture is
+// over. A stream of our own joins the capture, adds nothing, and leaves it when the capture ends.
+class GraphWatch final : public CaptureWatch {
+ public:
+  GraphWatch(CUcontext context, CUstream captured_stream) : context_(context) {
+    CUstreamCaptureStatus status{};
+    CUgraph graph = nullptr;
+    GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, captured_stream, &status, nullptr, &graph, nullptr,
+                 nullptr);
+    CUuserObject token = nullptr;
+    GPUHEAP_CUDA(cuUserObjectCreate, &token, new Flag(alive_), &mark_dead, 1,
+                 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    GPUHEAP_CUDA(cuGraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
+
+    GPUHEAP_CUDA(cuStreamCreate, &witness_, CU_STREAM_NON_BLOCKING);
+    const Event event(context);
+    GPUHEAP_CUDA(cuEventRecord, event.get(), captured_stream);
+    GPUHEAP_CUDA(cuStreamWaitEvent, witness_, event.get(), 0);
+    GPUHEAP_CUDA(cuEventRecord, event.get(), witness_);
+    GPUHEAP_CUDA(cuStreamWaitEvent, captured_stream, event.get(), 0);
+  }
+  GraphWatch(const GraphWatch&) = delete;
+  GraphWatch& operator=(const GraphWatch&) = delete;
+  ~GraphWatch() override {
+    ignoring_errors([&] { dismiss_witness_if_done(); });
+  }
+
+  bool capturing() override {
+    dismiss_witness_if_done();
+    return witness_ != nullptr;
+  }
+
+  bool graph_alive() override { return *alive_; }
+
+ private:
+  using Flag = std::shared_ptr<std::atomic<bool>>;
+
+  static void mark_dead(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = false; }
+
+  void dismiss_witness_if_done() {
+    if (witness_ == nullptr) return;
+    const CudaScope scope(context_);
+    if (!captured(witness_)) GPUHEAP_CUDA(cuStreamDestroy, std::exchange(witness_, nullptr));
+  }
+
+  CUcontext context_;
+  CUstream witness_ = nullptr;
+  Flag alive_ = std::make_shared<std::atomic<bool>>(true);
+};
+
+}  // namespace
+
+StreamHandle CudaDriver::create_stream() {
+  const CudaScope scope(context());
+  CUstream stream = nullptr;
+  GPUHEAP_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return reinterpret_cast<StreamHandle>(stream);
+}
+
+void CudaDriver::destroy_stream(StreamHandle stream) {
+  const CudaScope scope(context());
+  GPUHEAP_CUDA(cuStreamDestroy, native(stream));
+}
+
+// This and `capture_id` run for every block on a stream other than the default. A real handle
+// knows its context, so only the special handles pay for a scope.
+StreamId CudaDriver::stream_id(StreamHandle stream) {
+  check_not_forked();
+  std::optional<CudaScope> scope;
+  if (stream <= kPerThreadStream) scope.emplace(context());
+  unsigned long long id = 0;
+  GPUHEAP_CUDA(cuStreamGetId, native(stream), &id);
+  return id;
+}
+
+std::optional<CaptureId> CudaDriver::capture_id(StreamHandle stream) {
+  if (stream <= kLegacyStream) return std::nullopt;
+  std::optional<CudaScope> scope;
+  if (stream == kPerThreadStream) scope.emplace(context());
+  CUstreamCaptureStatus status{};
+  GPUHEAP_CUDA(cuStreamIsCapturing, native(stream), &status);
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) [[likely]] {
+    return std::nullopt;
+  }
+  cuuint64_t id = 0;
+  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr, nullptr);
+  return id;
+}
+
+std::unique_ptr<CaptureWatch> CudaDriver::watch_capture(StreamHandle capturing_stream) {
+  const CudaScope scope(context());
+  return std::make_unique<GraphWatch>(context(), native(capturing_stream));
+}
+
+void CudaDriver::call(StreamHandle stream, std::function<void()> function) {
+  using Function = std::function<void()>;
+  const CudaScope scope(context());
+  if (captured(native(stream))) throw Error("A host function cannot be queued during a capture.");
+  auto* queued = new Function(std::move(function));
+  Rollback discard([&] { delete queued; });
+  const auto run_once = [](void* owned) {
+    (*std::unique_ptr<Function>(static_cast<Function*>(owned)))();
+  };
+  GPUHEAP_CUDA(cuLaunchHostFunc, native(stream), run_once, queued);
+  discard.dismiss();
+}
+
+void CudaDriver::synchronize(StreamHandle stream) {
+  const CudaScope scope(context());
+  GPUHEAP_CUDA(cuStreamSynchronize, native(stream));
+}
+
+bool CudaDriver::idle(StreamHandle stream) {
+  const CudaScope scope(context());
+  return !captured(native(stream)) &&
+         finished(cuda().cuStreamQuery(native(stream)), "cuStreamQuery");
+}
+
+std::unique_ptr<Fence> CudaDriver::fence(StreamHandle stream) {
+  const CudaScope scope(context());
+  if (captured(native(stream))) return nullptr;
+  auto event = std::make_unique<Event>(context());
+  GPUHEAP_CUDA(cuEventRecord, event->get(), native(stream));
+  // Another thread may have begun a capture in between. Querying the event would invalidate it.
+  if (captured(native(stream))) return nullptr;
+  return event;
+}
+
+std::unique_ptr<Fence> CudaDriver::fence_device() {
+  const CudaScope scope(context());
+  if (captured(native(kLegacyStream))) return nullptr;
+  std::unique_ptr<Fence> fence;
+  if (cuda().cuCtxRecordEvent == nullptr) {
+    fence = std::make_unique<Synchronization>(context());
+  } else {
+    auto event = std::make_unique<Event>(context());
+    GPUHEAP_CUDA(cuCtxRecordEvent, context(), event->get());
+    fence = std::move(event);
+  }
+  // Even an idle device takes a moment to pass the fence. The caller's alternative is to map new
+  // pages, which takes longer than this and keeps the memory.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!fence->passed() && std::chrono::steady_clock::now() < deadline) {
+  }
+  return fence;
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,118 @@
+#pragma once
+
+// All that gpuheap asks of a device. `cuda` and `host` implement it, and one contract suite holds
+// both to it. Every call is thread-safe, works with no context current, and leaves graph captures
+// intact, except where it says otherwise.
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/units.hpp"
+
+namespace gpuheap {
+
+// Pages, reservations and segments come in multiples of this, and are aligned to it.
+inline constexpr std::size_t kGranule = 2 * MiB;
+
+using StreamHandle = std::uintptr_t;
+inline constexpr StreamHandle kDefaultStream = 0;
+inline constexpr StreamHandle kLegacyStream = 1;     // The default stream by its other name.
+inline constexpr StreamHandle kPerThreadStream = 2;  // A different stream in each thread.
+
+using StreamId = std::uint64_t;   // Unlike a handle, never used for a second stream.
+using CaptureId = std::uint64_t;  // Likewise.
+
+// Physical memory. It can be mapped at several addresses at once, but only whole.
+struct Page {
+  std::uint64_t handle = 0;
+  std::size_t size = 0;
+};
+
+// A page on its way to another process. Whoever holds this closes the descriptor.
+struct ExportedPage {
+  int descriptor = -1;
+  std::uint64_t offset = 0;
+  std::size_t size = 0;
+};
+
+struct DeviceInfo {
+  std::string name;
+  std::size_t total_bytes = 0;
+  bool virtual_memory = false;  // Without it there are no pages, only segments.
+};
+
+// Passes once the work that was queued before it is done.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  virtual bool passed() = 0;
+};
+
+// Follows one graph capture. Both questions stay safe to ask after its stream is destroyed.
+class CaptureWatch {
+ public:
+  virtual ~CaptureWatch() = default;
+  virtual bool capturing() = 0;
+  virtual bool graph_alive() = 0;  // Until the graph is destroyed and its last launch is done.
+};
+
+class Driver {
+ public:
+  explicit Driver(int device) : device_(device) {}
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  virtual ~Driver() = default;
+
+  [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  virtual std::size_t free_bytes() = 0;
+
+  virtual Address reserve(std::size_t size) = 0;
+  virtual void unreserve(Span reservation) = 0;
+  virtual std::optional<Page> create_page(std::size_t size) = 0;  // Empty if the device is full.
+  virtual void release_page(Page page) = 0;
+  // Maps the pages side by side, all or none.
+  virtual void map(Address at, std::span<const Page> pages) = 0;
+  // Does not wait: work that still uses the addresses faults.
+  virtual void unmap(Span pages) = 0;
+  // Lets another device's kernels use what is mapped, now and later.
+  virtual void allow_peer(int peer) = 0;
+  virtual ExportedPage export_page(Page page) = 0;
+  virtual Page import_page(const ExportedPage& page) = 0;
+
+  // Memory at a fixed address of the driver's choosing. Empty if the device is full.
+  virtual std::optional<Address> allocate_segment(std::size_t size) = 0;
+  // May wait for the whole device, which invalidates an open capture.
+  virtual void free_segment(Span segment) = 0;
+
+  virtual StreamHandle create_stream() = 0;
+  virtual void destroy_stream(StreamHandle stream) = 0;  // Its queued work still runs.
+  virtual StreamId stream_id(StreamHandle stream) = 0;
+  virtual void call(StreamHandle stream, std::function<void()> function) = 0;
+  virtual void synchronize(StreamHandle stream) = 0;
+
+  // A capturing stream is never idle, and cannot be fenced: the result is null.
+  virtual bool idle(StreamHandle stream) = 0;
+  virtual std::unique_ptr<Fence> fence(StreamHandle stream) = 0;
+  // Covers every stream, destroyed ones too. It invalidates an open capture: the result is null
+  // if the driver can tell that one is open, but often it cannot.
+  virtual std::unique_ptr<Fence> fence_device() = 0;
+
+  virtual std::optional<CaptureId> capture_id(StreamHandle stream) = 0;
+  virtual std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) = 0;
+
+ private:
+  int device_;
+};
+
+// Drivers live as long as the process, because blocks are freed after static destructors have run.
+// For "cuda" both calls initialise CUDA, and throw an error that names the cause if that fails.
+Driver& open_driver(std::string_view name, int device);
+int device_count(std::string_view name);
+
+}  // namespace gpuheap

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+
+#include "driver/driver.hpp"
+#include "driver/host_memory.hpp"
+#include "driver/host_streams.hpp"
+
+namespace gpuheap {
+
+int host_device_count();
+
+// A device made of process memory and threads: the default where there is no GPU.
+class HostDriver final : public Driver {
+ public:
+  explicit HostDriver(int device, bool virtual_memory = true);
+
+  // Makes the `n`th call from now fail, once; 0 disarms. Returns how many calls were still to go.
+  long fail_call(long n) { return std::max(calls_until_failure_.exchange(n), 0L); }
+
+  // The parent's threads are gone, and its memory file is still the parent's. Both are abandoned.
+  void restart_after_fork();
+
+  HostStreams& streams() { return *streams_; }
+
+  [[nodiscard]] std::string_view name() const override { return "host"; }
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  std::size_t free_bytes() override { return memory().free_bytes(); }
+
+  Address reserve(std::size_t size) override { return pages().reserve(size); }
+  void unreserve(Span reservation) override { pages().unreserve(reservation); }
+  std::optional<Page> create_page(std::size_t size) override { return pages().create_page(size); }
+  void release_page(Page page) override { pages().release_page(page); }
+  void map(Address at, std::span<const Page> list) override { pages().map(at, list); }
+  void unmap(Span span) override { pages().unmap(span); }
+  void allow_peer(int /*peer*/) override { count_call(); }  // All devices share one address space.
+  ExportedPage export_page(Page page) override { return pages().export_page(page); }
+  Page import_page(const ExportedPage& page) override { return pages().import_page(page); }
+  std::optional<Address> allocate_segment(std::size_t size) override {
+    return memory().allocate_segment(size);
+  }
+  void free_segment(Span segment) override { memory().free_segment(segment); }
+
+  StreamHandle create_stream() override { return queues().create(); }
+  void destroy_stream(StreamHandle stream) override { queues().destroy(stream); }
+  StreamId stream_id(StreamHandle stream) override { return queues().id(stream); }
+  void call(StreamHandle stream, std::function<void()> function) override {
+    queues().call(stream, std::move(function));
+  }
+  void synchronize(StreamHandle stream) override { queues().synchronize(stream); }
+  bool idle(StreamHandle stream) override { return queues().idle(stream); }
+  std::unique_ptr<Fence> fence(StreamHandle stream) override { return queues().fence(stream); }
+  std::unique_ptr<Fence> fence_device() override { return queues().fence_all(); }
+  std::optional<CaptureId> capture_id(StreamHandle stream) override {
+    return queues().capture_id(stream);
+  }
+  std::unique_ptr<CaptureWatch> watch_capture(StreamHandle stream) override {
+    return queues().watch_capture(stream);
+  }
+
+ private:
+  // Every call of the interface goes through one of these.
+  void count_call();
+  HostMemory& memory();
+  HostMemory& pages();
+  HostStreams& queues();
+
+  DeviceInfo info_;
+  // Never deleted: detached workers and inherited mappings outlive any owner.
+  HostMemory* memory_ = new HostMemory;
+  HostStreams* streams_ = new HostStreams;
+  std::atomic<long> calls_until_failure_{0};
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,193 @@
+#include "driver/host_memory.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+void check_system(bool succeeded, const char* call) {
+  if (succeeded) return;
+  const int cause = errno;
+  const std::string message = std::string("The host driver's ") + call +
+                              " failed: " + std::generic_category().message(cause) + ".";
+  if (cause == ENOMEM) throw OutOfMemory(message + " See `ulimit -v` and vm.max_map_count.");
+  throw Error(message);
+}
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw InvalidArgument(std::string("The host driver refused a call: ") + rule + ".");
+}
+
+void require_granules(std::size_t size) {
+  require(size > 0 && size % kGranule == 0, "a size must be a positive multiple of 2 MiB");
+}
+
+void* pointer(Address address) { return reinterpret_cast<void*>(address); }
+
+Address map_aligned(std::size_t size, int protection) {
+  void* mapped = mmap(nullptr, size + kGranule, protection, kAnonymous, -1, 0);
+  check_system(mapped != MAP_FAILED, "mmap");
+  const auto begin = reinterpret_cast<Address>(mapped);
+  const Address aligned = round_up(begin, kGranule);
+  if (aligned > begin) munmap(mapped, aligned - begin);
+  munmap(pointer(aligned + size), begin + kGranule - aligned);
+  return aligned;
+}
+
+void unmap_whole(std::map<Address, std::size_t>& known, Span span) {
+  const auto found = known.find(span.begin);
+  require(found != known.end() && found->second == span.size(),
+          "addresses are given back exactly as they were taken");
+  check_system(munmap(pointer(span.begin), span.size()) == 0, "munmap");
+  known.erase(found);
+}
+
+int duplicate(int descriptor) {
+  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  check_system(copy >= 0, "fcntl");
+  return copy;
+}
+
+}  // namespace
+
+std::size_t HostMemory::free_bytes() {
+  const std::lock_guard guard(mutex_);
+  return kCapacity - used_bytes_;
+}
+
+Address HostMemory::reserve(std::size_t size) {
+  require_granules(size);
+  const std::lock_guard guard(mutex_);
+  const Address address = map_aligned(size, PROT_NONE);
+  reservations_[address] = size;
+  return address;
+}
+
+void HostMemory::unreserve(Span reservation) {
+  const std::lock_guard guard(mutex_);
+  require(mappings_.lower_bound(reservation.begin) == mappings_.lower_bound(reservation.end),
+          "a reservation must be unmapped before it is given back");
+  unmap_whole(reservations_, reservation);
+}
+
+std::optional<Page> HostMemory::create_page(std::size_t size) {
+  require_granules(size);
+  const std::lock_guard guard(mutex_);
+  if (size > kCapacity - used_bytes_) return std::nullopt;
+  if (file_ < 0) file_ = memfd_create("gpuheap", MFD_CLOEXEC);
+  check_system(file_ >= 0, "memfd_create");
+  check_system(ftruncate(file_, static_cast<off_t>(file_end_ + size)) == 0, "ftruncate");
+  pages_[++last_handle_] = {.place = {file_, file_end_, size}};
+  file_end_ += size;
+  used_bytes_ += size;
+  return Page{last_handle_, size};
+}
+
+void HostMemory::release_page(Page page) {
+  const std::lock_guard guard(mutex_);
+  const auto [place, imported, mappings] = stored(page);
+  require(mappings == 0, "a page must be unmapped everywhere before it is released");
+  if (imported) {
+    close(place.descriptor);
+  } else {
+    check_system(fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                           static_cast<off_t>(place.offset), static_cast<off_t>(place.size)) == 0,
+                 "fallocate");
+    used_bytes_ -= place.size;
+  }
+  pages_.erase(page.handle);
+}
+
+void HostMemory::map(Address at, std::span<const Page> pages) {
+  const std::lock_guard guard(mutex_);
+  const auto after = reservations_.upper_bound(at);
+  require(after != reservations_.begin() && at % kGranule == 0, "pages go at reserved addresses");
+  const Address reserved_end = std::prev(after)->first + std::prev(after)->second;
+
+  Span mapped{at, at};
+  Rollback unmap_all([&] { unmap_locked(mapped); });
+  for (const Page& page : pages) {
+    const Span span{mapped.end, mapped.end + page.size};
+    require(span.end <= reserved_end, "pages go at reserved addresses");
+    const auto next = mappings_.lower_bound(span.end);
+    require(next == mappings_.begin() ||
+                std::prev(next)->first + std::prev(next)->second.size <= span.begin,
+            "an address cannot be mapped twice");
+    Stored& source = stored(page);
+    check_system(mmap(pointer(span.begin), page.size, kReadWrite, MAP_SHARED | MAP_FIXED,
+                      source.place.descriptor,
+                      static_cast<off_t>(source.place.offset)) != MAP_FAILED,
+                 "mmap");
+    mappings_[span.begin] = page;
+    ++source.mappings;
+    mapped.end = span.end;
+  }
+  unmap_all.dismiss();
+}
+
+void HostMemory::unmap(Span pages) {
+  const std::lock_guard guard(mutex_);
+  unmap_locked(pages);
+}
+
+void HostMemory::unmap_locked(Span pages) {
+  const auto first = mappings_.lower_bound(pages.begin);
+  auto last = first;
+  Address covered = pages.begin;
+  for (; covered < pages.end && last != mappings_.end() && last->first == covered; ++last) {
+    covered += last->second.size;
+  }
+  require(covered == pages.end, "only whole mapped pages can be unmapped");
+  check_system(mmap(pointer(pages.begin), pages.size(), PROT_NONE, kAnonymous | MAP_FIXED, -1, 0) !=
+                   MAP_FAILED,
+               "mmap");
+  for (auto mapping = first; mapping != last; ++mapping) --stored(mapping->second).mappings;
+  mappings_.erase(first, last);
+}
+
+ExportedPage HostMemory::export_page(Page page) {
+  const std::lock_guard guard(mutex_);
+  const ExportedPage& place = stored(page).place;
+  return {duplicate(place.descriptor), place.offset, place.size};
+}
+
+Page HostMemory::import_page(const ExportedPage& page) {
+  const std::lock_guard guard(mutex_);
+  const ExportedPage place{duplicate(page.descriptor), page.offset, page.size};
+  pages_[++last_handle_] = {.place = place, .imported = true};
+  return {last_handle_, page.size};
+}
+
+std::optional<Address> HostMemory::allocate_segment(std::size_t size) {
+  require_granules(size);
+  const std::lock_guard guard(mutex_);
+  if (size > kCapacity - used_bytes_) return std::nullopt;
+  const Address address = map_aligned(size, kReadWrite);
+  segments_[address] = size;
+  used_bytes_ += size;
+  return address;
+}
+
+void HostMemory::free_segment(Span segment) {
+  const std::lock_guard guard(mutex_);
+  unmap_whole(segments_, segment);
+  used_bytes_ -= segment.size();
+}
+
+HostMemory::Stored& HostMemory::stored(Page page) {
+  const auto found = pages_.find(page.handle);
+  require(found != pages_.end() && found->second.place.size == page.size, "no such page exists");
+  return found->second;
+}
+
+}  // namespace gpuheap

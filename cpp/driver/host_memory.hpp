@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "driver/driver.hpp"
+
+namespace gpuheap {
+
+// A device's memory, made of the process's own. A page is a piece of a sparse memory file, so it
+// costs nothing until it is touched and can be mapped twice. Whatever CUDA refuses or faults on,
+// this refuses or faults on too.
+class HostMemory {
+ public:
+  static constexpr std::size_t kCapacity = 80 * GiB;
+
+  std::size_t free_bytes();
+  Address reserve(std::size_t size);
+  void unreserve(Span reservation);
+  std::optional<Page> create_page(std::size_t size);
+  void release_page(Page page);
+  void map(Address at, std::span<const Page> pages);
+  void unmap(Span pages);
+  ExportedPage export_page(Page page);
+  Page import_page(const ExportedPage& page);
+  std::optional<Address> allocate_segment(std::size_t size);
+  void free_segment(Span segment);
+
+ private:
+  struct Stored {
+    ExportedPage place;
+    bool imported = false;
+    int mappings = 0;
+  };
+
+  Stored& stored(Page page);
+  void unmap_locked(Span pages);
+
+  std::mutex mutex_;
+  int file_ = -1;
+  std::uint64_t file_end_ = 0;  // Offsets are never reused: the file is sparse.
+  std::size_t used_bytes_ = 0;
+  std::uint64_t last_handle_ = 0;
+  std::map<std::uint64_t, Stored> pages_;
+  std::map<Address, Page> mappings_;
+  std::map<Address, std::size_t> reservations_;
+  std::map<Address, std::size_t> segments_;
+};
+
+}  // namespace gpuheap

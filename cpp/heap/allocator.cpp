@@ -1,0 +1,156 @@
+#include "heap/allocator.hpp"
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+
+Allocator::Allocator(Driver& device, std::size_t limit, bool stitching, bool shared)
+    : driver(device),
+      ledger(device, limit, shared),
+      timeline(device),
+      pages(device, ledger),
+      views(device, pages, timeline, ledger),
+      backing(device, extents, pages, views, ledger, stitching),
+      placement(extents, backing, pages, views, timeline),
+      slabs(placement) {}
+
+// A graph may be launched on any stream, so a block of its capture comes from memory that is safe
+// on all of them, and goes back there.
+Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph) {
+  Lane& home = graph != nullptr ? timeline.device_lane() : lane;
+  if (home.recent != nullptr) destroy_block(*home.recent);
+  fence_in_batches();
+
+  // Catching up retires the lanes that nothing refers to.
+  const std::array in_use{&lane, graph != nullptr ? graph : &lane};
+  for (Lane* used : in_use) ++used->references;
+  const Rollback let_go([&] {
+    for (Lane* used : in_use) --used->references;
+  });
+  const std::size_t alignment = std::max(request.alignment, kMinAlignment);
+  const Place place = find_place({home, size, alignment, request.ceiling, request.effort != Effort::Reuse});
+  if (!place) return nullptr;
+
+  Block& block = records_.create();
+  block.place = place;
+  block.size = size;
+  block.lane = &home;
+  ++home.references;
+  blocks.insert(place.address, block);
+  if (home.kind == StreamKind::Device) {
+    for (Lane* used : in_use) used_on(block, *used);
+  }
+  return &block;
+}
+
+Place Allocator::find_place(const Placement::Wish& wish) {
+  const auto take = [&](Source source) {
+    return wish.size <= kLargestTiny ? slabs.take(wish, source) : placement.take(wish, source);
+  };
+  if (const Place place = take(Source::Own)) return place;
+  catch_up(&wish.lane);
+  if (const Place place = take(Source::Passed)) return place;
+  return take(Source::Growth);
+}
+
+void Allocator::destroy_block(Block& block) {
+  Lane& lane = *block.lane;
+  // The device's lane has no work of its own: its blocks have waited for all that used them.
+  const Epoch epoch = lane.kind == StreamKind::Device ? kClean : block.freed_at;
+  if (block.place.slab != nullptr) {
+    slabs.give_back(block.place, lane, epoch);
+  } else {
+    placement.give_back(block.place, lane, epoch);
+  }
+  unfenced_bytes_ += block.size;
+  if (lane.recent == &block) lane.recent = nullptr;
+  --lane.references;
+  blocks.erase(block.place.address);
+  records_.destroy(block);
+}
+
+void Allocator::used_on(Block& block, Lane& lane) {
+  if (&lane == block.lane && lane.kind != StreamKind::Device) return;
+  if (std::ranges::find(block.used_on, &lane) != block.used_on.end()) return;
+  block.used_on.push_back(&lane);
+  ++lane.references;
+}
+
+// A capture that saw the block may replay it for as long as its graph lives. PyTorch's captures
+// are left out: there, as without gpuheap, the program keeps its inputs alive.
+void Allocator::join_open_captures(Block& block, bool stream_exists) noexcept {
+  if (HostFunction::running()) return;
+  const auto join = [&](Lane& lane, bool exists) {
+    if (lane.kind == StreamKind::Pooled && timeline.captures_announced()) return;
+    // A driver that cannot answer has lost its context, and the next allocation will say so.
+    ignoring_errors([&] {
+      if (Lane* graph = timeline.capturing_graph(lane, exists)) used_on(block, *graph);
+    });
+  };
+  for (std::size_t i = block.used_on.size(); i-- > 0;) join(*block.used_on[i], false);
+  join(*block.lane, stream_exists);
+}
+
+void Allocator::park(Block& block) {
+  block.state = Block::State::Parked;
+  block.waits = block.used_on.size();
+  for (Lane* lane : block.used_on) {
+    lane->parked.push_back({block.freed_at, &block});
+    // Fencing now keeps later work out of the wait. If it cannot be done, the next poll does it.
+    if (lane->lasts() && !HostFunction::running()) ignoring_errors([&] { timeline.fence(*lane); });
+  }
+}
+
+// A fence recorded only when another stream wants memory would stand behind all the work queued
+// since the free. One now and then has usually passed by the time it is needed.
+void Allocator::fence_in_batches() {
+  constexpr std::size_t kSmallestBatch = 64 * MiB;
+  constexpr std::size_t kBatchesPerHeap = 16;
+  if (unfenced_bytes_ < std::max(kSmallestBatch, ledger.stats().held_bytes / kBatchesPerHeap)) return;
+  unfenced_bytes_ = 0;
+  if (timeline.several_streams()) timeline.poll(nullptr, Timeline::Reach::Streams);
+}
+
+void Allocator::catch_up(const Lane* taker) {
+  for (Lane* lane : timeline.lanes()) {
+    if (lane->recent != nullptr) destroy_block(*lane->recent);
+  }
+  // A block that comes back to another lane is a new reason to ask how far that lane is.
+  for (bool ask = true; ask;) {
+    ask = false;
+    timeline.poll(taker, Timeline::Reach::Device);
+    for (Lane* lane : timeline.lanes()) {
+      while (!lane->parked.empty() && lane->parked.front().epoch <= Timeline::done(*lane)) {
+        Block& block = *lane->parked.front().block;
+        lane->parked.pop_front();
+        --lane->references;
+        if (--block.waits > 0) continue;
+        ask = ask || (block.lane != taker && block.lane->kind != StreamKind::Device);
+        destroy_block(block);
+      }
+    }
+  }
+  constexpr std::size_t kLanesBetweenSweeps = 16;
+  if (timeline.lanes().size() < lanes_before_sweep_ + kLanesBetweenSweeps) return;
+  views.settle();
+  timeline.retire_lanes([&](Lane& lane) { settle(lane); });
+  lanes_before_sweep_ = timeline.lanes().size();
+}
+
+void Allocator::settle() {
+  for (Lane* lane : timeline.lanes()) {
+    if (lane != &timeline.device_lane()) settle(*lane);
+  }
+}
+
+void Allocator::settle(Lane& lane) {
+  const Epoch horizon = timeline.horizon(lane, nullptr);
+  for (SizeIndex& index : lane.free) {
+    for (auto next = index.begin(); next != index.end();) {
+      Extent& extent = *(next++)->second;
+      if (extent.epoch <= horizon) extents.hand_over(extent, timeline.device_lane(), kClean);
+    }
+  }
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <set>
+
+#include "base/address_map.hpp"
+#include "base/calling_thread.hpp"
+#include "heap/slabs.hpp"
+
+namespace gpuheap {
+
+// The life of a block, and the parts that it passes through. Nothing here locks or waits: `Heap`
+// does both.
+class Allocator {
+ public:
+  Allocator(Driver& device, std::size_t limit, bool stitching, bool shared);
+
+  // Null if the request needs growth that the limit, the device or its effort rules out.
+  Block* allocate(const Request& request) {
+    Lane& lane = timeline.lane(request.stream);
+    const std::size_t size = block_size(request.nbytes, request.alignment);
+    Lane* graph = timeline.capturing_graph(lane, /*exists=*/true);
+    Block* block = lane.recent;
+    if (block != nullptr && block->size == size && graph == nullptr &&
+        (block->place.address & (request.alignment - 1)) == 0) [[likely]] {
+      lane.recent = nullptr;
+    } else {
+      block = create_block(request, lane, size, graph);
+      if (block == nullptr) return nullptr;
+    }
+    block->state = Block::State::Live;
+    block->requested = request.nbytes;
+    ledger.allocated(request.nbytes, block->place.view != nullptr);
+    return block;
+  }
+
+  // Never fails. `stream_exists` vouches for a borrowed stream, so that its capture is seen.
+  void free(Block& block, bool stream_exists) {
+    Lane& lane = *block.lane;
+    ledger.freed(block.requested);
+    if (lane.stream != kDefaultStream || !block.used_on.empty()) {
+      join_open_captures(block, stream_exists);
+    }
+    block.freed_at = timeline.now();
+    if (!block.used_on.empty()) [[unlikely]] {
+      return park(block);
+    }
+    if (lane.recent != nullptr) destroy_block(*lane.recent);
+    block.state = Block::State::Recent;
+    lane.recent = &block;
+  }
+
+  [[nodiscard]] Block* find_live(Address address) const {
+    Block* block = blocks.find(address);
+    return block != nullptr && block->state == Block::State::Live ? block : nullptr;
+  }
+
+  static void used_on(Block& block, Lane& lane);
+
+  // Returns to their lanes the freed blocks that need wait no longer.
+  void catch_up(const Lane* taker);
+  // Moves all that no work can touch to the device's lane, where it merges and can be released.
+  void settle();
+
+  Driver& driver;
+  Ledger ledger;
+  Timeline timeline;
+  AddressMap<Block> blocks;
+  Extents extents;
+  PageTable pages;
+  Views views;
+  Backing backing;
+  Placement placement;
+  Slabs slabs;
+  std::set<Span> private_ranges;
+  std::size_t detached_bytes = 0;  // Segments that a thread is giving back outside the lock.
+
+ private:
+  Block* create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph);
+  Place find_place(const Placement::Wish& wish);
+  void destroy_block(Block& block);
+  void join_open_captures(Block& block, bool stream_exists) noexcept;
+  void park(Block& block);
+  void fence_in_batches();
+  void settle(Lane& lane);
+
+  ObjectPool<Block> records_;
+  std::size_t unfenced_bytes_ = 0;
+  std::size_t lanes_before_sweep_ = 0;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,117 @@
+#include "heap/extents.hpp"
+
+#include <algorithm>
+
+namespace gpuheap {
+namespace {
+
+bool alike(const Extent& extent, const Extent* neighbour) {
+  return neighbour != nullptr && neighbour->state == extent.state && neighbour->lane == extent.lane;
+}
+
+}  // namespace
+
+Extent& Extents::add_range(Span span, Arena arena) {
+  Extent& edge = records_.create();
+  edge.span = span;
+  edge.arena = arena;
+  ranges_[span.begin] = {span, &edge};
+  Extent& whole = split(edge, span.begin);
+  whole.state = Extent::State::Used;
+  return whole;
+}
+
+void Extents::remove_range(Extent& whole_and_free) {
+  unindex(whole_and_free);
+  ranges_.erase(whole_and_free.span.begin);
+  records_.destroy(*whole_and_free.before);
+  records_.destroy(whole_and_free);
+}
+
+Extent& Extents::take(Extent& from, Span span) {
+  Extent* taken = &from;
+  while (taken->span.end <= span.begin) taken = taken->after;
+  unindex(*taken);
+  if (taken->span.begin < span.begin) {
+    taken = &split(*taken, span.begin);
+    index(*taken->before);
+  }
+  if (taken->span.end > span.end) index(split(*taken, span.end));
+  while (taken->span.end < span.end) {
+    Extent& next = *taken->after;
+    unindex(next);
+    if (next.span.end > span.end) index(split(next, span.end));
+    absorb_next(*taken);
+  }
+  taken->state = Extent::State::Used;
+  taken->lane = nullptr;
+  return *taken;
+}
+
+void Extents::free(Extent& used, Lane& lane, Epoch epoch) {
+  used.state = Extent::State::Free;
+  used.lane = &lane;
+  used.epoch = epoch;
+  used.next_piece = nullptr;
+  lane.last_free = std::max(lane.last_free, epoch);
+  merge_and_index(used);
+}
+
+void Extents::vacate(Extent& used) {
+  used.state = Extent::State::Vacant;
+  merge_and_index(used);
+}
+
+void Extents::hand_over(Extent& free, Lane& lane, Epoch epoch) {
+  this->free(take(free, free.span), lane, epoch);
+}
+
+Extent* Extents::find_vacant(Arena arena, std::size_t size) const {
+  const auto fit = vacant(arena).lower_bound({size, 0});
+  return fit == vacant(arena).end() ? nullptr : fit->second;
+}
+
+SizeIndex& Extents::index_of(const Extent& extent) {
+  return (extent.state == Extent::State::Vacant ? vacant_ : extent.lane->free).in(extent.arena);
+}
+
+void Extents::index(Extent& extent) {
+  extent.indexed = index_of(extent).insert({{extent.span.size(), extent.span.begin}, &extent}).first;
+}
+
+void Extents::unindex(Extent& extent) { index_of(extent).erase(extent.indexed); }
+
+void Extents::merge_and_index(Extent& extent) {
+  Extent* merged = &extent;
+  if (alike(extent, extent.after)) {
+    unindex(*extent.after);
+    absorb_next(extent);
+  }
+  if (alike(extent, extent.before)) {
+    merged = extent.before;
+    unindex(*merged);
+    absorb_next(*merged);
+  }
+  index(*merged);
+}
+
+// Returns the upper part. Neither part is indexed.
+Extent& Extents::split(Extent& extent, Address at) {
+  Extent& upper = records_.create() = extent;
+  upper.span.begin = extent.span.end = at;
+  upper.before = &extent;
+  extent.after = &upper;
+  if (upper.after != nullptr) upper.after->before = &upper;
+  return upper;
+}
+
+void Extents::absorb_next(Extent& extent) {
+  Extent& next = *extent.after;
+  extent.span.end = next.span.end;
+  extent.epoch = std::max(extent.epoch, next.epoch);
+  extent.after = next.after;
+  if (extent.after != nullptr) extent.after->before = &extent;
+  records_.destroy(next);
+}
+
+}  // namespace gpuheap

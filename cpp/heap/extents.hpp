@@ -1,0 +1,46 @@
+#pragma once
+
+#include "base/object_pool.hpp"
+#include "heap/records.hpp"
+
+namespace gpuheap {
+
+// The map of home addresses. Each range is tiled by a list of extents in address order. Neighbours
+// that are both vacant, or both free on one lane, are always merged, and stand in a size index.
+// This is bookkeeping only: it never calls the driver, and cannot fail.
+class Extents {
+ public:
+  struct Range {
+    Span span;
+    Extent* edge;
+  };
+
+  // Returns one used extent over the whole range, to be freed or vacated.
+  Extent& add_range(Span span, Arena arena);
+  void remove_range(Extent& whole_and_free);
+
+  // Cuts `span` out of the vacant or free extents that cover it, which start at or after `from`.
+  // What is left at either end stays as it was.
+  Extent& take(Extent& from, Span span);
+  void free(Extent& used, Lane& lane, Epoch epoch);
+  void vacate(Extent& used);
+  void hand_over(Extent& free, Lane& lane, Epoch epoch);
+
+  [[nodiscard]] Extent* find_vacant(Arena arena, std::size_t size) const;
+  [[nodiscard]] const std::map<Address, Range>& ranges() const { return ranges_; }
+  [[nodiscard]] const SizeIndex& vacant(Arena arena) const { return vacant_.in(arena); }
+
+ private:
+  SizeIndex& index_of(const Extent& extent);
+  void index(Extent& extent);
+  void unindex(Extent& extent);
+  void merge_and_index(Extent& extent);
+  Extent& split(Extent& extent, Address at);
+  void absorb_next(Extent& extent);
+
+  ObjectPool<Extent> records_;
+  std::map<Address, Range> ranges_;
+  PerArena<SizeIndex> vacant_;
+};
+
+}  // namespace gpuheap

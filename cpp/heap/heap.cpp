@@ -1,0 +1,194 @@
+// The calls on blocks, and those that only read or set something.
+
+#include "heap/heap.hpp"
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+[[noreturn, gnu::cold]] void refuse(const Request& request) {
+  if (request.nbytes > kUnlimited) {
+    throw InvalidArgument("A size above 2**62 bytes is too large for any device.");
+  }
+  throw InvalidArgument("An alignment must be a power of two of at most 2 MiB, not " +
+                        std::to_string(request.alignment) + ".");
+}
+
+bool sensible(const Request& request) {
+  return request.nbytes <= kUnlimited && request.alignment - 1 < kGranule &&
+         (request.alignment & (request.alignment - 1)) == 0;
+}
+
+[[noreturn]] void throw_no_block(Address address) {
+  throw InvalidArgument("No live block of this heap starts at " + format_address(address) + ".");
+}
+
+}  // namespace
+
+Heap::Heap(Driver& driver, const HeapOptions& options, bool shared)
+    : driver_(driver),
+      stitching_(options.stitch && driver.info().virtual_memory),
+      shared_(shared),
+      limit_(limit_of(options)) {
+  allocator_ = std::make_unique<Allocator>(driver, limit_, stitching_, shared);
+}
+
+Address Heap::try_allocate(const Request& request) {
+  if (!sensible(request)) refuse(request);
+  HostFunction::forbid("allocate");
+  Lock lock(lock_);
+  Allocator& allocator = open_allocator();
+  if (request.nbytes == 0 || request.nbytes > allocator.ledger.budget(kUnlimited)) return 0;
+  if (const Block* block = allocator.allocate(request)) [[likely]] {
+    return block->place.address;
+  }
+  return allocate_at_limit(lock, request);
+}
+
+Address Heap::allocate(const Request& request) {
+  const Address address = try_allocate(request);
+  if (address == 0 && request.nbytes > 0) [[unlikely]] {
+    throw OutOfMemory(explain_shortage(request.nbytes, request.ceiling));
+  }
+  return address;
+}
+
+FreedBlock Heap::try_free(Address address, bool stream_exists) noexcept {
+  const std::lock_guard guard(lock_);
+  Block* block = allocator_ != nullptr ? allocator_->find_live(address) : nullptr;
+  if (block == nullptr) return {};
+  const FreedBlock freed{block->requested, block->lane->stream};
+  allocator_->free(*block, stream_exists);
+  return freed;
+}
+
+void Heap::free(Address address, bool stream_exists) {
+  if (try_free(address, stream_exists).requested > 0) return;
+  if (address != 0 && !inherited_ && !closed()) throw_no_block(address);
+}
+
+bool Heap::used_on(Address address, const StreamRef& stream) {
+  HostFunction::forbid("name a stream");
+  const std::lock_guard guard(lock_);
+  Allocator& allocator = open_allocator();
+  Block* block = allocator.find_live(address);
+  if (block == nullptr) return false;
+  Lane& lane = allocator.timeline.lane(stream);
+  Allocator::used_on(*block, lane);
+  // A borrowed stream cannot be asked at the free whether it captures, so it is asked now.
+  if (Lane* graph = lane.lasts() ? nullptr : allocator.timeline.capturing_graph(lane, true)) {
+    Allocator::used_on(*block, *graph);
+  }
+  return true;
+}
+
+BlockPages Heap::find_pages(Address address) {
+  if (!stitching_) throw Error("A heap of plain segments has no pages to export.");
+  const std::lock_guard guard(lock_);
+  const Block* block = open_allocator().find_live(address);
+  if (block == nullptr) throw_no_block(address);
+  return pages_of(*allocator_, *block);
+}
+
+std::optional<Span> Heap::find_segment(Address address) {
+  const std::lock_guard guard(lock_);
+  const Block* block = open_allocator().find_live(address);
+  if (block == nullptr) return std::nullopt;
+  return segment_of(*allocator_, *block);
+}
+
+void Heap::introduce_stream(const StreamRef& stream) {
+  const std::lock_guard guard(lock_);
+  open_allocator().timeline.lane(stream);
+}
+
+void Heap::forget_stream(const Driver& driver, StreamHandle stream) noexcept {
+  const std::lock_guard guard(lock_);
+  if (allocator_ != nullptr) ignoring_errors([&] { allocator_->timeline.forget(driver, stream); });
+}
+
+void Heap::announce_captures(bool open) {
+  const std::lock_guard guard(lock_);
+  open_allocator().timeline.announce_captures(open);
+}
+
+void Heap::set_outside_use(const OutsideUse& use) {
+  const std::lock_guard guard(lock_);
+  open_allocator().ledger.set_outside_use(use);
+}
+
+void Heap::observe_held(HeldObserver observer) {
+  const std::lock_guard guard(lock_);
+  Allocator& allocator = open_allocator();
+  for (const Region& region : gpuheap::survey(allocator).regions) {
+    observer(region.span, region.arena, true);
+  }
+  allocator.ledger.observe(std::move(observer));
+}
+
+void Heap::set_limit(const HeapOptions& options) {
+  const std::lock_guard guard(lock_);
+  limit_ = limit_of(options);
+  open_allocator().ledger.set_limit(limit_);
+}
+
+void Heap::reset_peaks() {
+  const std::lock_guard guard(lock_);
+  open_allocator().ledger.reset_peaks();
+}
+
+Stats Heap::stats() {
+  const std::lock_guard guard(lock_);
+  return allocator_ != nullptr ? allocator_->ledger.stats() : final_stats_;
+}
+
+std::size_t Heap::limit() {
+  const std::lock_guard guard(lock_);
+  return limit_;
+}
+
+std::size_t Heap::idle_bytes() {
+  const std::lock_guard guard(lock_);
+  const Allocator& allocator = open_allocator();
+  const Ledger& ledger = allocator.ledger;
+  return allocator.backing.held(Arena::Small) + allocator.backing.held(Arena::Large) -
+         (ledger.stats().live_bytes - ledger.outside_use().live_bytes);
+}
+
+Survey Heap::survey() {
+  const std::lock_guard guard(lock_);
+  return gpuheap::survey(open_allocator());
+}
+
+void Heap::validate() {
+  const std::lock_guard guard(lock_);
+  gpuheap::validate(open_allocator());
+}
+
+bool Heap::closed() {
+  const std::lock_guard guard(lock_);
+  return allocator_ == nullptr;
+}
+
+// Another thread of the parent may have been in the middle of a call, so the old allocator cannot
+// even be destroyed.
+void Heap::restart_after_fork() {
+  if (allocator_.release() != nullptr) {
+    allocator_ = std::make_unique<Allocator>(driver_, limit_, stitching_, shared_);
+  }
+  inherited_ = true;
+  closing_ = false;
+  abandoned_at_ = kForever;
+  lock_.unlock();
+}
+
+void Heap::throw_closed() { throw InvalidArgument("The heap is closed."); }
+
+std::size_t Heap::limit_of(const HeapOptions& options) const {
+  if (options.limit_share >= 1) return options.limit;
+  const double share = options.limit_share * static_cast<double>(driver_.info().total_bytes);
+  return std::min(options.limit, static_cast<std::size_t>(share));
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/spin_lock.hpp"
+#include "heap/survey.hpp"
+
+namespace gpuheap {
+
+struct HeapOptions {
+  std::size_t limit = kUnlimited;
+  double limit_share = 1;  // Of the device. The smaller of the two holds.
+  bool stitch = true;
+};
+
+struct FreedBlock {
+  std::size_t requested = 0;  // Zero if the address named no live block.
+  StreamHandle stream = kDefaultStream;
+};
+
+// The memory of one device, for any number of threads. Make one through `heap/registry.hpp`.
+//
+// One lock guards the `Allocator`. Under it nothing waits and no foreign code runs: a wait drops
+// the lock and the GIL, and so does a pressure callback.
+class Heap {
+ public:
+  Heap(Driver& driver, const HeapOptions& options, bool shared);
+
+  // Zero bytes give address zero. `try_allocate` also gives zero where `allocate` would throw
+  // `OutOfMemory`.
+  Address allocate(const Request& request);
+  Address try_allocate(const Request& request);
+
+  // `try_free` accepts any address. `free` throws for one that is no live block, unless the block
+  // may have gone with the heap or stayed behind in the parent process.
+  FreedBlock try_free(Address address, bool stream_exists = false) noexcept;
+  void free(Address address, bool stream_exists = false);
+
+  // The block is not reused until the work that `stream` has at its free is done. Returns false if
+  // the address is no live block.
+  bool used_on(Address address, const StreamRef& stream);
+
+  // Gives back every page without a block. Waits for the streams that may still use one.
+  void trim();
+  // Waits likewise, then gives back everything. Does nothing on a closed heap.
+  void close();
+  // The same for a heap that nobody uses any more, if it can be done at once; else returns false.
+  bool try_close();
+
+  // Addresses whose pages the caller commits and releases itself, under the same limit. Spans are
+  // multiples of `kGranule`. Releasing waits for the whole device.
+  Span reserve_private(std::size_t size);
+  void commit_private(Span span, std::size_t page_size);
+  void release_private(Span span);
+  void unreserve_private(Span range);
+
+  // Needs stitching: segments have no pages. They stay valid while the block is live.
+  BlockPages find_pages(Address address);
+  // See `segment_of`. Empty if the address is no live block.
+  std::optional<Span> find_segment(Address address);
+
+  void introduce_stream(const StreamRef& stream);
+  void forget_stream(const Driver& driver, StreamHandle stream) noexcept;
+  void announce_captures(bool open);
+  void set_outside_use(const OutsideUse& use);
+  void observe_held(HeldObserver observer);  // It first hears of what is held already.
+  void set_limit(const HeapOptions& options);
+  void reset_peaks();
+
+  Stats stats();
+  std::size_t limit();
+  std::size_t idle_bytes();  // Held for blocks, and not live.
+  Survey survey();
+  void validate();
+  bool closed();
+
+  [[nodiscard]] Driver& driver() const { return driver_; }
+  [[nodiscard]] bool stitching() const { return stitching_; }
+  [[nodiscard]] bool shared() const { return shared_; }
+  [[nodiscard]] bool inherited() const { return inherited_; }
+
+  // In a forked child: starts empty, and leaves the parent's memory alone.
+  void restart_after_fork();
+
+ private:
+  using Lock = std::unique_lock<SpinLock>;
+  using Attempt = std::function<bool()>;
+
+  Allocator& open_allocator() {
+    if (allocator_ == nullptr || closing_) [[unlikely]] {
+      throw_closed();
+    }
+    return *allocator_;
+  }
+  [[noreturn]] static void throw_closed();
+  [[nodiscard]] std::size_t limit_of(const HeapOptions& options) const;
+  [[nodiscard]] std::string explain_shortage(std::size_t nbytes, std::size_t ceiling);
+
+  // These take the lock held, and return with it held, but drop it in between.
+  Address allocate_at_limit(Lock& lock, const Request& request);
+  bool relieve(Lock& lock, const Request& request, bool needs_new_pages, const Attempt& attempt);
+  bool retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt& attempt);
+  void release_idle_memory(Lock& lock);
+  bool streams_are_done(Epoch goal);
+  void wait_for_device(Lock& lock);
+  void release_everything(Lock& lock);
+
+  SpinLock lock_;
+  std::unique_ptr<Allocator> allocator_;  // Null once closed.
+  bool closing_ = false;
+  Epoch abandoned_at_ = kForever;  // The first `try_close`: later work is not the heap's.
+  Driver& driver_;
+  bool stitching_;
+  bool shared_;
+  bool inherited_ = false;
+  std::size_t limit_;
+  Stats final_stats_;
+};
+
+}  // namespace gpuheap

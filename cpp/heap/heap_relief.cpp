@@ -1,0 +1,193 @@
+// What the heap does when memory is short, and the other calls that wait.
+
+#include "base/error.hpp"
+#include "heap/heap.hpp"
+#include "heap/pressure.hpp"
+
+namespace gpuheap {
+namespace {
+
+// Runs `step` without the heap's lock, which is back afterwards even if `step` throws.
+template <class Step>
+void unlocked(std::unique_lock<SpinLock>& lock, Step step) {
+  lock.unlock();
+  const Rollback relock([&] { lock.lock(); });
+  step();
+}
+
+// Polling, not blocking on one fence: any stream may be the first to free enough, and a stalled
+// one must not hold up a request that another can satisfy.
+void pause(std::unique_lock<SpinLock>& lock, Backoff& backoff) {
+  unlocked(lock, [&] {
+    const Waiting waiting;
+    backoff.pause();
+  });
+}
+
+}  // namespace
+
+Address Heap::allocate_at_limit(Lock& lock, const Request& request) {
+  if (request.effort == Effort::Reuse) return 0;
+  const Block* block = nullptr;
+  const bool needs_new_pages = !stitching_;
+  relieve(lock, request, needs_new_pages, [&] {
+    block = open_allocator().allocate(request);
+    return block != nullptr;
+  });
+  return block != nullptr ? block->place.address : 0;
+}
+
+bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
+                   const Attempt& attempt) {
+  const auto retry = [&] {
+    const Ledger& ledger = open_allocator().ledger;
+    const bool could_fit = ledger.stats().live_bytes + request.nbytes <= ledger.budget(request.ceiling);
+    return could_fit && retry_as_streams_pass(lock, needs_new_pages, attempt);
+  };
+  if (retry()) return true;
+  if (request.effort != Effort::Pressure) return false;
+  for (const PressureCallback& callback : pressure_callbacks()) {
+    unlocked(lock, [&] { run_pressure_callback(callback, *this, request.nbytes); });
+    if (retry()) return true;
+  }
+  return false;
+}
+
+// Stitching uses idle pages where they are, so giving them back is the last resort unless the
+// attempt can only use new ones.
+bool Heap::retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt& attempt) {
+  const Epoch goal = open_allocator().timeline.now();
+  for (Backoff backoff;; pause(lock, backoff)) {
+    if (attempt()) return true;
+    allocator_->catch_up(nullptr);
+    const bool last_turn = !allocator_->timeline.in_flight(goal);
+    if (last_turn || needs_new_pages) {
+      release_idle_memory(lock);
+      if (attempt()) return true;
+    }
+    if (last_turn) return false;
+  }
+}
+
+void Heap::release_idle_memory(Lock& lock) {
+  Allocator& allocator = open_allocator();
+  allocator.settle();
+  Lane& settled = allocator.timeline.device_lane();
+  if (stitching_) return allocator.backing.release_pages(settled);
+  if (allocator.timeline.capture_open()) return;
+
+  const std::vector<Region> segments = allocator.backing.detach_segments(settled);
+  for (const Region& segment : segments) allocator.detached_bytes += segment.span.size();
+  std::exception_ptr failure;
+  unlocked(lock, [&] {
+    const Waiting waiting;
+    for (const Region& segment : segments) {
+      try {
+        driver_.free_segment(segment.span);
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+    }
+  });
+  if (allocator_ == nullptr) throw_closed();
+  for (const Region& segment : segments) {
+    allocator.detached_bytes -= segment.span.size();
+    allocator.ledger.gave_back(segment.span, segment.arena);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Heap::trim() {
+  HostFunction::forbid("trim a heap");
+  Lock lock(lock_);
+  const Epoch goal = open_allocator().timeline.now();
+  for (Backoff backoff;; pause(lock, backoff)) {
+    open_allocator().catch_up(nullptr);
+    if (!allocator_->timeline.in_flight(goal)) break;
+  }
+  release_idle_memory(lock);
+}
+
+// Blocks that are still live may have work queued on them, like freed ones.
+bool Heap::streams_are_done(Epoch goal) {
+  Timeline& timeline = allocator_->timeline;
+  for (Lane* lane : timeline.lanes()) {
+    const bool in_use = lane->kind == StreamKind::Device && !allocator_->private_ranges.empty();
+    if (in_use || lane->references > 0) lane->last_free = std::max(lane->last_free, goal);
+  }
+  timeline.poll(nullptr, Timeline::Reach::Device);
+  return std::ranges::all_of(timeline.lanes(), [&](const Lane* lane) {
+    return lane->kind == StreamKind::Graph || Timeline::done(*lane) >= lane->last_free;
+  });
+}
+
+bool Heap::try_close() {
+  Lock lock(lock_);
+  if (allocator_ == nullptr) return true;
+  abandoned_at_ = std::min(abandoned_at_, allocator_->timeline.now());
+  if (closing_ || HostFunction::running() || allocator_->timeline.capture_open() ||
+      !streams_are_done(abandoned_at_)) {
+    return false;
+  }
+  release_everything(lock);
+  return true;
+}
+
+void Heap::close() {
+  HostFunction::forbid("close a heap");
+  Lock lock(lock_);
+  for (Backoff backoff; closing_;) pause(lock, backoff);
+  if (allocator_ == nullptr) return;
+  if (allocator_->timeline.capture_open()) {
+    throw Error("A heap cannot be closed while one of its streams captures a graph.");
+  }
+  closing_ = true;
+  const Rollback reopen([&] { closing_ = false; });
+  const Epoch goal = allocator_->timeline.now();
+  for (Backoff backoff; !streams_are_done(goal);) pause(lock, backoff);
+  release_everything(lock);
+}
+
+void Heap::release_everything(Lock& lock) {
+  final_stats_ = allocator_->ledger.stats();
+  final_stats_.live_bytes = final_stats_.held_bytes = final_stats_.live_blocks = 0;
+  unlocked(lock, [allocator = std::move(allocator_)] {
+    const Waiting waiting;
+    for (const Span range : allocator->private_ranges) allocator->pages.release_range(range);
+    allocator->backing.release_all();
+  });
+}
+
+void Heap::wait_for_device(Lock& lock) {
+  const Epoch goal = open_allocator().timeline.now();
+  for (Backoff backoff;; pause(lock, backoff)) {
+    Timeline& timeline = open_allocator().timeline;
+    Lane& device = timeline.device_lane();
+    device.last_free = std::max(device.last_free, goal);
+    timeline.poll(nullptr, Timeline::Reach::Device);
+    if (device.passed >= goal) return;
+    if (device.fences.empty()) throw Error("The device cannot be waited for during a capture.");
+  }
+}
+
+std::string Heap::explain_shortage(std::size_t nbytes, std::size_t ceiling) {
+  const Stats now = stats();
+  const std::size_t allowed = std::min(limit(), ceiling);
+  const std::size_t total = driver_.info().total_bytes;
+  const bool limit_binds = allowed < total && now.held_bytes + nbytes + kGranule > allowed;
+  std::string text = "Out of memory on device " + std::to_string(driver_.device()) +
+                     ": asked for " + format_size(nbytes) + ", and ";
+  if (limit_binds) {
+    text += format_size(allowed - std::min(allowed, now.live_bytes)) + " is free under the " +
+            format_size(allowed) + " limit. ";
+  } else {
+    text += "the device has " + format_size(driver_.free_bytes()) + " of " + format_size(total) +
+            " free. ";
+  }
+  return text + "The heap holds " + format_size(now.held_bytes) + ", of which " +
+         format_size(now.live_bytes) + " is live in " + std::to_string(now.live_blocks) +
+         " blocks. Free some of them, ask for less, or " +
+         (limit_binds ? "raise the limit." : "stop other users of the device.");
+}
+
+}  // namespace gpuheap

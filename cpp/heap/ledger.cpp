@@ -1,0 +1,80 @@
+#include "heap/ledger.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <utility>
+
+namespace gpuheap {
+
+Ledger::Ledger(Driver& driver, std::size_t limit, bool shared)
+    : limit_(limit), capacity_(driver.info().total_bytes) {
+  unpublished_.pid = getpid();
+  unpublished_.on_cuda = driver.name() == "cuda" ? 1 : 0;
+  unpublished_.device = driver.device();
+  unpublished_.shared = shared ? 1 : 0;
+}
+
+Ledger::~Ledger() {
+  if (record_ != &unpublished_) munmap(record_, sizeof(Record));
+}
+
+void Ledger::took(Span memory, Arena arena) {
+  hold(stats().held_bytes + memory.size());
+  mapped(1);
+  if (observer_) observer_(memory, arena, true);
+}
+
+void Ledger::gave_back(Span memory, Arena arena) {
+  hold(stats().held_bytes - memory.size());
+  mapped(1);
+  if (observer_) observer_(memory, arena, false);
+}
+
+void Ledger::set_outside_use(const OutsideUse& now) {
+  const OutsideUse before = std::exchange(outside_, now);
+  hold(stats().held_bytes - before.held_bytes + now.held_bytes);
+  Stats& stats = record_->stats;
+  stats.live_bytes += now.live_bytes - before.live_bytes;
+  stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes);
+  stats.live_blocks += now.live_blocks - before.live_blocks;
+  stats.allocations += now.allocations - before.allocations;
+}
+
+void Ledger::reset_peaks() {
+  record_->stats.peak_live_bytes = stats().live_bytes;
+  record_->stats.peak_held_bytes = stats().held_bytes;
+}
+
+void Ledger::hold(std::uint64_t bytes) {
+  if (bytes > 0 && !std::exchange(ever_held_, true)) publish();
+  record_->stats.held_bytes = bytes;
+  record_->stats.peak_held_bytes = std::max(stats().peak_held_bytes, bytes);
+}
+
+// Under `gpuheap run` the statistics live in a mapped file, so the summary is exact however the
+// process ends, at no cost to an allocation.
+void Ledger::publish() {
+  const char* directory = std::getenv("GPUHEAP_RUN_DIRECTORY");
+  if (directory == nullptr || *directory == '\0') return;
+  std::string path = std::string(directory) + "/heap-XXXXXX";
+  const int file = mkostemp(path.data(), O_CLOEXEC);
+  if (file < 0 && errno == ENOENT) return;  // This process has outlived its `gpuheap run`.
+  void* mapped = MAP_FAILED;
+  if (file >= 0 && write(file, record_, sizeof(Record)) == sizeof(Record)) {
+    mapped = mmap(nullptr, sizeof(Record), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  }
+  if (mapped != MAP_FAILED) {
+    record_ = static_cast<Record*>(mapped);
+  } else {
+    std::fprintf(stderr, "gpuheap: the summary will lack a heap, whose file cannot be made: %s\n",
+                 std::generic_category().message(errno).c_str());
+  }
+  if (file >= 0) close(file);
+}
+
+}  // namespace gpuheap

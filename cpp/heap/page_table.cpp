@@ -1,0 +1,108 @@
+#include "heap/page_table.hpp"
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+
+bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
+  // Finding out page by page would take, for a moment, all that other processes have left.
+  constexpr std::size_t kWorthAsking = 256 * MiB;
+  if (span.size() >= kWorthAsking && span.size() > driver_.free_bytes()) return false;
+
+  std::vector<Page> created;
+  Rollback release_all([&] {
+    for (const Page& page : created) driver_.release_page(page);
+  });
+  for (Address at = span.begin; at < span.end; at += created.back().size) {
+    // Boundaries fall on multiples of the page size, where those of round-sized blocks do too.
+    const Address boundary = std::min(round_down(at, page_size) + page_size, span.end);
+    const std::optional<Page> page = driver_.create_page(boundary - at);
+    if (!page) return false;
+    created.push_back(*page);
+  }
+  driver_.map(span.begin, created);
+  release_all.dismiss();
+
+  for (Address at = span.begin; const Page& page : created) {
+    pages_[at] = {page, arena};
+    ledger_.took({at, at + page.size}, arena);
+    at += page.size;
+  }
+  return true;
+}
+
+void PageTable::release(Span whole_pages, const std::function<void()>& unmapped) {
+  driver_.unmap(whole_pages);
+  unmapped();
+
+  std::exception_ptr failure;
+  for (Address at = whole_pages.begin; at < whole_pages.end;) {
+    const HeldPage page = pages_.extract(at).mapped();
+    ledger_.gave_back({at, at + page.size}, page.arena);
+    at += page.size;
+    try {
+      driver_.release_page(page);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void PageTable::release_range(Span reservation) {
+  for (const Span stretch : committed(reservation)) release(stretch, [] {});
+  driver_.unreserve(reservation);
+}
+
+bool PageTable::splits_a_page(Address any_address) const {
+  return !pages_.empty() && pages_.begin()->first < any_address &&
+         page_from(any_address - 1).end > any_address;
+}
+
+Span PageTable::page_from(Address address) const {
+  const auto& [begin, page] = *std::prev(pages_.upper_bound(address));
+  return {begin, begin + page.size};
+}
+
+Address PageTable::floor(Address address) const {
+  const Span page = page_from(address);
+  return address == page.end ? address : page.begin;
+}
+
+Address PageTable::ceiling(Address address) const {
+  const Span page = page_from(address);
+  return address == page.begin ? address : page.end;
+}
+
+std::vector<Page> PageTable::pages_in(std::span<const Span> spans) const {
+  std::vector<Page> found;
+  for (const Span span : spans) {
+    for (auto at = pages_.lower_bound(span.begin); at != pages_.end() && at->first < span.end; ++at) {
+      found.push_back(at->second);
+    }
+  }
+  return found;
+}
+
+std::vector<Span> PageTable::committed(Span span) const {
+  std::vector<Span> stretches;
+  for (auto at = pages_.lower_bound(span.begin); at != pages_.end() && at->first < span.end; ++at) {
+    if (stretches.empty() || stretches.back().end != at->first) {
+      stretches.push_back({at->first, at->first});
+    }
+    stretches.back().end += at->second.size;
+  }
+  return stretches;
+}
+
+std::vector<Span> PageTable::uncommitted(Span span) const {
+  std::vector<Span> gaps;
+  for (const Span stretch : committed(span)) {
+    if (span.begin < stretch.begin) gaps.push_back({span.begin, stretch.begin});
+    span.begin = stretch.end;
+  }
+  if (span.begin < span.end) gaps.push_back(span);
+  return gaps;
+}
+
+}  // namespace gpuheap

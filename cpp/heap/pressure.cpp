@@ -1,0 +1,41 @@
+#include "heap/pressure.hpp"
+
+#include <atomic>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+// A list that only grows needs no lock, so a fork cannot catch one held.
+struct Entry {
+  PressureCallback callback;
+  const Entry* earlier;
+};
+
+std::atomic<const Entry*> latest{nullptr};
+thread_local bool relieving = false;
+
+}  // namespace
+
+void add_pressure_callback(PressureCallback callback) {
+  auto* entry = new Entry{std::move(callback), latest.load()};
+  while (!latest.compare_exchange_weak(entry->earlier, entry)) {
+  }
+}
+
+std::vector<PressureCallback> pressure_callbacks() {
+  std::vector<PressureCallback> callbacks;
+  for (const Entry* entry = latest; entry != nullptr && !relieving; entry = entry->earlier) {
+    callbacks.push_back(entry->callback);
+  }
+  return callbacks;
+}
+
+void run_pressure_callback(const PressureCallback& callback, Heap& heap, std::size_t nbytes) {
+  relieving = true;
+  const Rollback done([] { relieving = false; });
+  callback(heap, nbytes);
+}
+
+}  // namespace gpuheap

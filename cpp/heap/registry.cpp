@@ -1,0 +1,98 @@
+#include "heap/registry.hpp"
+
+#include <pthread.h>
+
+#include <thread>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+// Its lock is taken before a heap's, never after.
+struct Registry {
+  SpinLock lock;
+  std::set<Heap*> heaps;
+  std::map<const Driver*, std::shared_ptr<Heap>> shared;
+  HeapOptions shared_options;
+};
+
+Registry& registry = *new Registry;  // Never destroyed: blocks are freed until the very end.
+
+void restart_in_child() {
+  for (Heap* heap : registry.heaps) heap->restart_after_fork();
+  registry.lock.unlock();
+}
+
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { registry.lock.lock(); }, [] { registry.lock.unlock(); }, restart_in_child);
+
+// True unless it is worth trying again. A heap that fails to close has lost its device.
+bool try_to_destroy(Heap* heap) {
+  bool finished = true;
+  ignoring_errors([&] { finished = heap->try_close(); });
+  if (!finished) return false;
+  {
+    const std::lock_guard guard(registry.lock);
+    registry.heaps.erase(heap);
+  }
+  delete heap;
+  return true;
+}
+
+void destroy(Heap* heap) noexcept {
+  if (try_to_destroy(heap)) return;
+  ignoring_errors([&] {
+    std::thread([heap] {
+      constexpr std::chrono::milliseconds kPatience{5};
+      while (!try_to_destroy(heap)) std::this_thread::sleep_for(kPatience);
+    }).detach();
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Heap> create_heap(Driver& driver, const HeapOptions& options) {
+  std::shared_ptr<Heap> heap(new Heap(driver, options, /*shared=*/false), destroy);
+  const std::lock_guard guard(registry.lock);
+  registry.heaps.insert(heap.get());
+  return heap;
+}
+
+std::shared_ptr<Heap> shared_heap(Driver& driver) {
+  const std::lock_guard guard(registry.lock);
+  std::shared_ptr<Heap>& heap = registry.shared[&driver];
+  if (heap == nullptr) {
+    heap = std::make_shared<Heap>(driver, registry.shared_options, /*shared=*/true);
+    registry.heaps.insert(heap.get());
+  }
+  return heap;
+}
+
+void configure_shared_heaps(const HeapOptions& options) {
+  const std::lock_guard guard(registry.lock);
+  if (!registry.shared.empty() && options.stitch != registry.shared_options.stitch) {
+    throw Error("Stitching cannot be switched once a shared heap exists. Choose before first use.");
+  }
+  registry.shared_options = options;
+  for (const auto& [driver, heap] : registry.shared) heap->set_limit(options);
+}
+
+OwnedStream::OwnedStream(Heap& heap) : driver_(heap.driver()), handle_(driver_.create_stream()) {
+  // Known from the start, so that a capture on it is seen even if it never allocates.
+  Rollback discard([&] { driver_.destroy_stream(handle_); });
+  heap.introduce_stream(ref());
+  discard.dismiss();
+}
+
+OwnedStream::~OwnedStream() {
+  HostFunction::run_outside([driver = &driver_, handle = handle_] {
+    {
+      const std::lock_guard guard(registry.lock);
+      for (Heap* heap : registry.heaps) heap->forget_stream(*driver, handle);
+    }
+    driver->destroy_stream(handle);
+  });
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,34 @@
+#pragma once
+
+// The heaps of the process. They must all hear of a fork, and of a stream that is destroyed.
+
+#include "heap/heap.hpp"
+
+namespace gpuheap {
+
+// Dropping the last reference never waits: if streams are busy, a thread closes the heap later.
+std::shared_ptr<Heap> create_heap(Driver& driver, const HeapOptions& options);
+
+// The one heap of a device that the libraries share. It lives as long as the process.
+std::shared_ptr<Heap> shared_heap(Driver& driver);
+
+// For the shared heaps, those that exist too. Throws if one of them would have to change its mode.
+void configure_shared_heaps(const HeapOptions& options);
+
+// A stream that heaps may fence at any time, because they are told before it is destroyed.
+class OwnedStream {
+ public:
+  explicit OwnedStream(Heap& heap);
+  OwnedStream(const OwnedStream&) = delete;
+  OwnedStream& operator=(const OwnedStream&) = delete;
+  ~OwnedStream();
+
+  [[nodiscard]] Driver& driver() const { return driver_; }
+  [[nodiscard]] StreamRef ref() const { return {handle_, StreamKind::Lasting, &driver_}; }
+
+ private:
+  Driver& driver_;
+  StreamHandle handle_;
+};
+
+}  // namespace gpuheap

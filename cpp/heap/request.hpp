@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+
+#include "heap/records.hpp"
+
+namespace gpuheap {
+
+struct StreamRef {
+  StreamHandle handle = kDefaultStream;
+  StreamKind kind = StreamKind::Borrowed;
+  Driver* driver = nullptr;  // Null for the heap's own device.
+};
+
+// A block on it is safe on every stream, and its free is ordered after all of them.
+inline constexpr StreamRef kAnyStream{.kind = StreamKind::Device};
+
+// How far the heap goes to satisfy a request. Each includes those before it.
+enum class Effort : std::uint8_t {
+  Reuse,    // Memory that it already holds.
+  Wait,     // Growth; at the limit, waiting for streams.
+  Pressure  // The pressure callbacks.
+};
+
+struct Request {
+  std::size_t nbytes = 0;
+  StreamRef stream{};
+  std::size_t alignment = kMinAlignment;
+  Effort effort = Effort::Pressure;
+  std::size_t ceiling = kUnlimited;  // A second limit on growth, for this request only.
+};
+
+// The bytes that a request occupies. A slot is aligned by its size; an extent is placed at an
+// aligned address instead, and rounds only so far that neighbours keep PyTorch's alignment.
+constexpr std::size_t block_size(std::size_t nbytes, std::size_t alignment) {
+  constexpr std::size_t kExtentUnit = 512;
+  const std::size_t slot = round_up(nbytes, std::max(alignment, kMinAlignment));
+  if (slot <= kLargestTiny) return slot;
+  return round_up(std::max(nbytes, kLargestTiny + 1), kExtentUnit);
+}
+
+}  // namespace gpuheap

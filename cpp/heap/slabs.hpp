@@ -1,0 +1,24 @@
+#pragma once
+
+#include "heap/placement.hpp"
+
+namespace gpuheap {
+
+// Tiny blocks, in slots of one size. A slab is a small block of its lane, and goes back when empty.
+class Slabs {
+ public:
+  static constexpr std::size_t kSlots = 32;
+
+  explicit Slabs(Placement& placement) : placement_(placement) {}
+
+  Place take(const Placement::Wish& wish, Source source);
+  void give_back(const Place& place, Lane& lane, Epoch epoch);
+
+  [[nodiscard]] std::size_t count() const { return records_.in_use(); }
+
+ private:
+  Placement& placement_;
+  ObjectPool<Slab> records_;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,54 @@
+#include "heap/survey.hpp"
+
+#include <unordered_set>
+
+namespace gpuheap {
+namespace {
+
+Span span_of(const Block& block) { return {block.place.address, block.place.address + block.size}; }
+
+}  // namespace
+
+Survey survey(const Allocator& allocator) {
+  Survey found;
+  std::unordered_set<const Extent*> stitched;
+  allocator.blocks.for_each([&](const Block& block) {
+    if (block.state == Block::State::Recent) return;
+    found.blocks.push_back(
+        {span_of(block), block.requested, block.lane->stream, block.state == Block::State::Live});
+    if (block.place.view == nullptr) return;
+    found.regions.push_back({span_of(block), Arena::Large});
+    for (const Extent* piece = block.place.pieces; piece != nullptr; piece = piece->next_piece) {
+      stitched.insert(piece);
+    }
+  });
+  for (const auto& [address, range] : allocator.extents.ranges()) {
+    bool continues = false;
+    for (const Extent* extent = range.edge->after; extent != nullptr; extent = extent->after) {
+      const bool shown = extent->state != Extent::State::Vacant && !stitched.contains(extent);
+      if (shown && !continues) found.regions.push_back({extent->span, extent->arena});
+      if (shown) found.regions.back().span.end = extent->span.end;
+      continues = shown;
+    }
+  }
+  std::ranges::sort(found.regions, {}, &Region::span);
+  std::ranges::sort(found.blocks, {}, &Survey::Entry::span);
+  return found;
+}
+
+BlockPages pages_of(const Allocator& allocator, const Block& block) {
+  const PageTable& pages = allocator.pages;
+  const Span span = span_of(block);
+  if (const View* view = block.place.view) {
+    return {pages.pages_in(*view->homes), span.begin - view->span.begin};
+  }
+  const Span whole{pages.floor(span.begin), pages.ceiling(span.end)};
+  return {pages.pages_in({&whole, 1}), span.begin - whole.begin};
+}
+
+Span segment_of(const Allocator& allocator, const Block& block) {
+  if (allocator.backing.stitching()) return span_of(block);
+  return std::prev(allocator.extents.ranges().upper_bound(block.place.address))->second.span;
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <tuple>
+
+#include "heap/request.hpp"
+
+namespace gpuheap {
+
+// Stream order: which lanes exist, and how far the work of each has come.
+//
+// A free records nothing. Fences are recorded when someone asks how far a lane is, so a program
+// with one stream never pays for one.
+class Timeline {
+ public:
+  // A fence over the device would invalidate a capture that the heap has not seen, so it is
+  // recorded only for memory that is needed now.
+  enum class Reach : std::uint8_t { Streams, Device };
+
+  explicit Timeline(Driver& driver);
+
+  Lane& lane(const StreamRef& stream) {
+    if (stream.handle <= kLegacyStream && stream.driver == nullptr &&
+        stream.kind <= default_.kind) [[likely]] {
+      return default_;
+    }
+    return look_up(stream);
+  }
+
+  // Owns the memory that no work can touch, and the blocks that are safe on any stream.
+  Lane& device_lane() { return device_; }
+  [[nodiscard]] const std::vector<Lane*>& lanes() const { return lanes_; }
+  [[nodiscard]] bool several_streams() const { return lanes_.size() > 2; }
+
+  // The graph that is being captured from `lane`, or null. A borrowed stream is asked only if the
+  // caller vouches that it still exists.
+  Lane* capturing_graph(Lane& lane, bool exists) {
+    return &lane == &default_ ? nullptr : find_capturing_graph(lane, exists);
+  }
+
+  [[nodiscard]] Epoch now() const { return now_; }
+  [[nodiscard]] static Epoch done(const Lane& lane) {
+    return std::max(lane.passed, lane.kind == StreamKind::Graph ? kClean : lane.device->passed);
+  }
+  // What `owner` freed up to this epoch may go to `taker` or, with no taker, be unmapped.
+  [[nodiscard]] Epoch horizon(const Lane& owner, const Lane* taker) const;
+
+  // Learns how far the lanes are, and fences those that memory waits for. It never waits itself.
+  // `taker` needs no fence to reuse its own memory.
+  void poll(const Lane* taker, Reach reach);
+  void fence(Lane& lane);
+  // Whether waiting would bring some lane closer to `goal`.
+  [[nodiscard]] bool in_flight(Epoch goal) const;
+
+  // A library announces that it may capture from here on, or no longer.
+  void announce_captures(bool open);
+  [[nodiscard]] bool captures_announced() const { return announced_captures_ > 0; }
+  [[nodiscard]] bool capture_open();
+
+  // The last call that may name a lasting stream.
+  void forget(const Driver& driver, StreamHandle stream);
+
+  // Drops the lanes of finished graphs and of streams that may be gone, after `hand_over` has
+  // taken their free memory. Nothing is lost if such a stream comes back: it gets a new lane.
+  void retire_lanes(const std::function<void(Lane&)>& hand_over);
+
+ private:
+  using Key = std::tuple<const Driver*, StreamKind, std::uint64_t>;
+
+  Lane& look_up(const StreamRef& stream);
+  Lane& add(Key key, Driver& driver, StreamKind kind, StreamHandle stream);
+  Lane& device_lane_of(Driver& driver);
+  Lane* find_capturing_graph(Lane& lane, bool exists);
+  static void collect_fences(Lane& lane);
+  static bool covered(const Lane& lane, Epoch epoch);
+
+  Driver& driver_;
+  Lane default_;
+  Lane device_;
+  std::map<Key, Lane> others_;
+  std::vector<Lane*> lanes_{&default_, &device_};
+  Lane* last_found_ = nullptr;
+  StreamId last_id_ = 0;
+  Epoch now_ = kClean + 1;
+  int announced_captures_ = 0;
+};
+
+}  // namespace gpuheap

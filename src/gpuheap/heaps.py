@@ -1,0 +1,124 @@
+"""Heaps: the one that a device's libraries share, and private ones."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from gpuheap import _core, drivers, settings
+from gpuheap.errors import InvalidArgumentError
+from gpuheap.sizes import Size, format_size, parse_limit
+
+PressureCallback = Callable[[int], object]
+
+
+class Stats(NamedTuple):
+    """Live bytes were requested and not yet freed. Held bytes were taken from the driver."""
+
+    live_bytes: int
+    peak_live_bytes: int
+    held_bytes: int
+    peak_held_bytes: int
+    live_blocks: int
+    allocations: int
+    stitched_allocations: int
+    mapping_calls: int
+
+
+class Heap(_core.Heap):
+    """A private heap on one device, and a context manager that closes it.
+
+    `limit` caps the held bytes: a size, or a share of the device such as "80%". With
+    `stitch=False` the heap takes plain segments, which legacy IPC and RDMA registration need.
+    """
+
+    def __init__(
+        self,
+        device: int = 0,
+        limit: Size | None = None,
+        driver: str | None = None,
+        *,
+        stitch: bool | None = None,
+    ) -> None:
+        cap = parse_limit(limit)
+        stitch = settings.current().stitch if stitch is None else bool(stitch)
+        super().__init__(drivers.open_device(driver, device), cap.nbytes, cap.share, stitch)
+        self._pressure_callbacks: dict[object, PressureCallback] = {}
+        _by_key[self._key] = self
+
+    def stats(self) -> Stats:
+        """Return exact statistics, all of one moment."""
+        return Stats(*self._stats())
+
+    def on_pressure(self, callback: PressureCallback) -> Callable[[], None]:
+        """Call `callback(nbytes)` before a request is refused, so that it can free something.
+
+        It runs in the allocating thread, after Python's collector. Returns a function that
+        removes it again.
+        """
+        if not callable(callback):
+            raise InvalidArgumentError(f"{callback!r} is not callable.")
+        callbacks, token = self._pressure_callbacks, object()
+        callbacks[token] = callback
+
+        def remove() -> None:
+            callbacks.pop(token, None)
+
+        return remove
+
+    def close(self) -> None:
+        """Wait for the heap's streams, give back all its memory, and invalidate its buffers."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        use = f"{format_size(stats.live_bytes)} live, {format_size(stats.held_bytes)} held"
+        return f"<gpuheap.Heap on {self.driver}:{self.device}, {'closed' if self.closed else use}>"
+
+
+class _SharedHeap(Heap):
+    def __init__(self, device: _core.Driver) -> None:
+        _core.Heap.__init__(self, device)
+        self._pressure_callbacks = {}
+
+    def close(self) -> None:
+        raise InvalidArgumentError(
+            "The shared heap cannot be closed, since libraries keep blocks in it. Use trim()."
+        )
+
+
+_by_key: weakref.WeakValueDictionary[int, Heap] = weakref.WeakValueDictionary()
+_shared: dict[tuple[str, int], Heap] = {}
+
+
+def heap(device: int = 0, *, driver: str | None = None) -> Heap:
+    """Return the shared heap of a device: the one that the libraries use."""
+    opened = drivers.open_device(driver, device)
+    key = opened.name, device
+    if key not in _shared:
+        configure_shared_heaps(settings.current())
+        # Of two threads that get here at once, both return the first one's.
+        first = _shared.setdefault(key, _SharedHeap(opened))
+        _by_key[first._key] = first
+    return _shared[key]
+
+
+def configure_shared_heaps(chosen: settings.Settings) -> None:
+    _core.configure_shared_heaps(chosen.limit.nbytes, chosen.limit.share, chosen.stitch)
+
+
+def _ask_the_program(key: int, nbytes: int) -> None:
+    if (pressed := _by_key.get(key)) is not None:
+        for callback in list(pressed._pressure_callbacks.values()):
+            callback(nbytes)
+
+
+# The heap asks the latest first, and stops once the request fits.
+_core.add_pressure_callback(_ask_the_program)
+_core.add_pressure_callback(lambda key, nbytes: gc.collect())

@@ -1,0 +1,105 @@
+/* How gpuheap's own adapters reach the shared CUDA heaps in libgpuheap.so. They are compiled on the
+ * user's machine, maybe by another compiler, so only C crosses this line. It is private, and may
+ * change in any release.
+ *
+ * A call that returns `int` gives 0 for success; else `gpuheapAdapterError` says why it failed.
+ * `cpp/heap/heap.hpp` documents the behaviour behind each. */
+#ifndef GPUHEAP_DETAIL_ADAPTER_H_
+#define GPUHEAP_DETAIL_ADAPTER_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+struct gpuheapHeap;
+
+struct gpuheapAdapterStream {
+  void* handle;
+  int device;
+  int pooled; /* One of PyTorch's own, which are never destroyed. */
+};
+
+enum gpuheapAdapterEffort { GPUHEAP_REUSE, GPUHEAP_WAIT, GPUHEAP_PRESSURE };
+
+struct gpuheapAdapterRequest {
+  size_t nbytes;
+  size_t alignment;
+  size_t ceiling;
+  struct gpuheapAdapterStream stream;
+  enum gpuheapAdapterEffort effort;
+};
+
+struct gpuheapAdapterFreed {
+  size_t nbytes; /* 0 if the pointer is not a live block of this heap. */
+  void* stream;
+  int inherited; /* This process is a fork, so the block may be its parent's. */
+};
+
+struct gpuheapAdapterUse {
+  size_t live_bytes;
+  size_t live_blocks;
+  size_t held_bytes;
+  size_t allocations;
+};
+
+struct gpuheapAdapterState {
+  size_t total_bytes;
+  size_t limit;
+  size_t live_bytes;
+  size_t held_bytes;
+  size_t idle_bytes;
+  int stitching;
+};
+
+struct gpuheapAdapterRegion {
+  uintptr_t address;
+  size_t size;
+  int small;
+};
+
+struct gpuheapAdapterBlock {
+  uintptr_t address;
+  size_t size;
+  size_t requested;
+  void* stream;
+  int live;
+};
+
+const char* gpuheapAdapterError(void);
+
+int gpuheapAdapterOpen(int device, struct gpuheapHeap** heap);
+/* Lack of memory is no failure: `*ptr` is then null. */
+int gpuheapAdapterAllocate(struct gpuheapHeap* heap, const struct gpuheapAdapterRequest* request,
+                           void** ptr);
+struct gpuheapAdapterFreed gpuheapAdapterFree(struct gpuheapHeap* heap, void* ptr);
+int gpuheapAdapterUsedOn(struct gpuheapHeap* heap, void* ptr, struct gpuheapAdapterStream stream,
+                         int* found);
+/* The region's size is 0 if the pointer is not a live block of this heap. */
+int gpuheapAdapterFindSegment(struct gpuheapHeap* heap, void* ptr,
+                              struct gpuheapAdapterRegion* segment);
+int gpuheapAdapterTrim(struct gpuheapHeap* heap);
+int gpuheapAdapterAllowPeer(struct gpuheapHeap* heap, int peer);
+int gpuheapAdapterAnnounceCaptures(struct gpuheapHeap* heap, int open);
+int gpuheapAdapterSetOutsideUse(struct gpuheapHeap* heap, const struct gpuheapAdapterUse* use);
+int gpuheapAdapterGetState(struct gpuheapHeap* heap, struct gpuheapAdapterState* state);
+
+/* Visits each region, and after it the blocks in it, in address order and with no lock held. */
+int gpuheapAdapterSurvey(struct gpuheapHeap* heap, void* context,
+                         void (*region)(void* context, const struct gpuheapAdapterRegion*),
+                         void (*block)(void* context, const struct gpuheapAdapterBlock*));
+int gpuheapAdapterObserveHeld(struct gpuheapHeap* heap, void* context,
+                              void (*observer)(void* context, const struct gpuheapAdapterRegion*,
+                                               int taken));
+int gpuheapAdapterOnPressure(struct gpuheapHeap* heap, void* context,
+                             void (*callback)(void* context));
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif

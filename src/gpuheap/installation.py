@@ -1,0 +1,27 @@
+"""Putting the heap under the libraries."""
+
+from gpuheap import adapters, heaps, settings
+from gpuheap.sizes import Size, parse_limit
+
+
+def install(
+    *, limit: Size | None = None, driver: str | None = None, stitch: bool | None = None
+) -> None:
+    """Make the libraries allocate from the shared heaps, as `gpuheap run` does.
+
+    Call it before they first use the GPU. It imports none of them and does not initialise CUDA:
+    each is hooked when the program imports it. An argument that is left out keeps its value from
+    an earlier call, or else from the environment.
+
+    Raises `gpuheap.Error` if a library that is already imported cannot be hooked. For one that is
+    imported later, the same message comes as a `FallbackWarning`.
+    """
+    before = settings.current()
+    chosen = settings.Settings(
+        driver=settings.parse_driver(driver) or before.driver,
+        limit=before.limit if limit is None else parse_limit(limit),
+        stitch=before.stitch if stitch is None else bool(stitch),
+    )
+    heaps.configure_shared_heaps(chosen)
+    settings.choose(chosen)
+    adapters.install()

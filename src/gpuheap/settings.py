@@ -1,0 +1,62 @@
+"""The choices for this process: the environment's, unless `install` was given others."""
+
+import os
+from typing import NamedTuple
+
+from gpuheap.errors import InvalidArgumentError
+from gpuheap.sizes import Limit, parse_limit
+
+DRIVER_VARIABLE = "GPUHEAP_DRIVER"
+LIMIT_VARIABLE = "GPUHEAP_LIMIT"
+STITCH_VARIABLE = "GPUHEAP_STITCH"
+RUN_DIRECTORY_VARIABLE = "GPUHEAP_RUN_DIRECTORY"
+
+DRIVERS = ("cuda", "host")
+
+_SWITCH = dict.fromkeys(("", "1", "true", "yes", "on"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class Settings(NamedTuple):
+    driver: str | None
+    limit: Limit
+    stitch: bool
+
+
+_installed: Settings | None = None
+
+
+def current() -> Settings:
+    return _installed or from_environment()
+
+
+def choose(settings: Settings) -> None:
+    global _installed
+    _installed = settings
+
+
+def from_environment() -> Settings:
+    variable = DRIVER_VARIABLE
+    try:
+        driver = parse_driver(os.environ.get(variable) or None)
+        variable = LIMIT_VARIABLE
+        limit = parse_limit(os.environ.get(variable) or None)
+        variable = STITCH_VARIABLE
+        stitch = _parse_switch(os.environ.get(variable, ""))
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{variable}: {error}") from None
+    return Settings(driver, limit, stitch)
+
+
+def parse_driver(name: str | None) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or name.strip().lower() not in DRIVERS:
+        raise InvalidArgumentError(f"Unknown driver {name!r}. Use 'cuda' or 'host'.")
+    return name.strip().lower()
+
+
+def _parse_switch(text: str) -> bool:
+    if text.strip().lower() not in _SWITCH:
+        raise InvalidArgumentError(f"Use 1 or 0, not {text!r}.")
+    return _SWITCH[text.strip().lower()]
