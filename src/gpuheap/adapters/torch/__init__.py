@@ -1,0 +1,113 @@
+"""PyTorch on the heap."""
+
+import atexit
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+
+from gpuheap import adapters, drivers, runlog, settings
+from gpuheap.adapters.torch.build import PyTorch, cached_bridge
+from gpuheap.errors import Error
+
+_bridge: ctypes.CDLL | None = None
+
+
+def attach() -> None:
+    """Make the heap PyTorch's allocator, or raise why that cannot be done."""
+    global _bridge
+    if _bridge is not None or _nothing_to_hook() is not None:
+        return
+    import torch
+
+    from gpuheap.adapters.torch import sharing
+
+    try:
+        bridge = _load_bridge()
+        if failure := bridge.gpuheap_bridge_install():
+            raise Error(failure.decode(errors="replace"))
+    except Error as error:
+        raise Error(f"PyTorch keeps its own allocator. {error}") from error
+    _bridge = bridge
+    sharing.enable()
+    atexit.register(_report_replacement, bridge)
+    if torch.cuda.is_initialized() and any(
+        map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
+    ):
+        adapters.warn(
+            "gpuheap was installed after PyTorch had allocated on the GPU. Those tensors stay in "
+            "PyTorch's own pool, and only later ones use the heap. Call gpuheap.install() first, "
+            "or use `gpuheap run`."
+        )
+
+
+def diagnose() -> tuple[bool | None, str]:
+    """Say whether PyTorch can use the heap (None if the question does not arise), and why."""
+    if importlib.util.find_spec("torch") is None:
+        return None, "PyTorch is not installed."
+    try:
+        import torch
+
+        if (reason := _nothing_to_hook()) is not None:
+            return None, reason
+        _load_bridge()
+    except (Error, ImportError, OSError) as error:
+        return False, str(error)
+    return True, f"The bridge for PyTorch {torch.__version__} is built and loads."
+
+
+def _nothing_to_hook() -> str | None:
+    import torch
+
+    if getattr(getattr(torch, "version", None), "cuda", None) is None:
+        return f"PyTorch {getattr(torch, '__version__', '')} is not a CUDA build."
+    if not drivers.cuda_library_loads():
+        return f"PyTorch {torch.__version__} has no GPU here: there is no NVIDIA driver."
+    return None
+
+
+def _load_bridge() -> ctypes.CDLL:
+    import torch
+
+    _check_configuration()
+    installed = PyTorch(Path(torch.__file__).parent, str(torch.__version__), torch.version.cuda)
+    library = cached_bridge(installed)
+    try:
+        bridge = ctypes.CDLL(str(library))
+    except OSError as error:
+        raise Error(f"The bridge cannot be loaded ({error}). Delete it to rebuild it.") from error
+    bridge.gpuheap_bridge_install.restype = ctypes.c_char_p
+    bridge.gpuheap_bridge_is_current.restype = ctypes.c_bool
+    return bridge
+
+
+def _check_configuration() -> None:
+    import torch
+
+    chosen = settings.current()
+    if chosen.driver == "host":
+        raise Error("GPU tensors cannot live on the host driver. Use the cuda driver.")
+    backend = torch.cuda.get_allocator_backend()
+    if backend == "cudaMallocAsync":
+        variable = next(filter(os.getenv, ["PYTORCH_CUDA_ALLOC_CONF"]), "PYTORCH_ALLOC_CONF")
+        raise Error(f"{variable} asks for backend:cudaMallocAsync. Remove that option.")
+    if backend != "native":
+        raise Error(f"The program has put a {backend} allocator in place. Leave that out.")
+    if _is_set("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        raise Error("PYTORCH_NO_CUDA_MEMORY_CACHING rules out any heap. Unset it.")
+    if chosen.stitch and _is_set("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"):
+        raise Error(
+            "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK registers whole segments with NCCL. "
+            "Use --no-stitch, or unset it."
+        )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
+
+
+def _report_replacement(bridge: ctypes.CDLL) -> None:
+    if not bridge.gpuheap_bridge_is_current():
+        message = "The program gave PyTorch another allocator in place of gpuheap."
+        if not runlog.note(message):
+            adapters.warn(message)

@@ -1,0 +1,352 @@
+// gpuheap as PyTorch's CUDA allocator. It decorates the native one, because PyTorch's pluggable
+// allocator lacks statistics, snapshots, graph trees, IPC and `MemPool`.
+
+#include <array>
+#include <span>
+#include <utility>
+
+#include "device.hpp"
+#include "forwarder.hpp"
+#include "segments.hpp"
+
+namespace gpuheap::bridge {
+namespace {
+
+// ../sharing.py looks for this. A receiver without gpuheap reads the first byte as a version from
+// the future, and says so.
+constexpr std::string_view kHeapHandle = "\x7fgpuheap";
+
+void release(void* ptr);
+
+class Bridge final : public Forwarder {
+ public:
+  explicit Bridge(CUDAAllocator& native) : Forwarder(native), native_release_(native_deleter()) {
+    if (native.initialized()) add_devices(c10::cuda::device_count());
+  }
+
+  void init(int device_count) override {
+    native_.init(device_count);
+    add_devices(device_count);
+  }
+
+  c10::DataPtr allocate(size_t nbytes) override {
+    constexpr size_t kAbsurd = size_t{1} << 60;
+    if (!isEnabled() || nbytes >= kAbsurd) return native_.allocate(nbytes);
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    void* ptr = allocate_on(nbytes, describe(stream));
+    return {ptr, ptr, &release, stream.device()};
+  }
+
+  void* raw_alloc(size_t nbytes) override {
+    if (!isEnabled()) return native_.raw_alloc(nbytes);
+    return allocate_on(nbytes, describe(c10::cuda::getCurrentCUDAStream()));
+  }
+
+  void* raw_alloc_with_stream(size_t nbytes, cudaStream_t stream) override {
+    if (!isEnabled()) return native_.raw_alloc_with_stream(nbytes, stream);
+    const gpuheapAdapterStream current = describe(c10::cuda::getCurrentCUDAStream());
+    if (stream == current.handle) return allocate_on(nbytes, current);
+    return allocate_on(nbytes, {stream, current.device, /*pooled=*/0});
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
+    return isEnabled() ? &release : native_.raw_deleter();
+  }
+
+  void raw_delete(void* ptr) override {
+    free(ptr, isEnabled() ? native_release_ : native_.raw_deleter());
+  }
+
+  void free(void* ptr) { free(ptr, native_release_); }
+
+  using CUDAAllocator::recordStream;
+  void recordStream(const c10::DataPtr& ptr, c10::cuda::CUDAStream stream) override {
+    if (ptr.get_deleter() != &release || ptr.get() == nullptr) {
+      return native_.recordStream(ptr, stream);
+    }
+    if (device(ptr.device().index()).heap.used_on(ptr.get(), stream)) return;
+    // Native silently ignores a block with any deleter but its own. With no context, this twin
+    // frees nothing.
+    native_.recordStream(c10::DataPtr(ptr.get(), nullptr, native_release_, ptr.device()), stream);
+  }
+
+  // Graphs and pools.
+
+  void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, Device::Filter filter) override {
+    device(index).open_pool(pool, std::move(filter));
+  }
+
+  void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
+    device(index).close_pool(pool);
+  }
+
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex index,
+                                                              MempoolId_t pool) override {
+    device(index).poll_native_events();
+    return native_.getCheckpointState(index, pool);
+  }
+
+  caching::CheckpointDelta setCheckpointPoolState(
+      DeviceIndex index, std::shared_ptr<caching::AllocatorState> state) override {
+    device(index).poll_native_events();
+    caching::CheckpointDelta delta = native_.setCheckpointPoolState(index, std::move(state));
+    for (c10::DataPtr& ptr : delta.dataptrs_allocd) adopt(ptr);
+    device(index).count_native();
+    return delta;
+  }
+
+#ifdef GPUHEAP_HAS_allocateWithAddress
+  c10::DataPtr allocateWithAddress(size_t nbytes, void* address) override {
+    c10::DataPtr ptr = native_.allocateWithAddress(nbytes, address);
+    adopt(ptr);
+    device(ptr.device().index()).count_native();
+    return ptr;
+  }
+#endif
+
+#ifdef GPUHEAP_HAS_restoreExpandableSegment
+  void restoreExpandableSegment(DeviceIndex index, cudaStream_t stream, MempoolId_t pool, bool small,
+                                size_t address, size_t reserved, size_t segment_size,
+                                caching::Expandable_Segments_Handle_Type handle_type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    native_.restoreExpandableSegment(index, stream, pool, small, address, reserved, segment_size,
+                                     handle_type, mapped);
+    device(index).count_native();
+  }
+#endif
+
+#ifdef GPUHEAP_HAS_allocation_stream_info
+  // No answer is always safe: PyTorch then copies at once where it might have deferred.
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* ptr) const override {
+    return owner_of(ptr) != nullptr ? std::nullopt : native_.allocation_stream_info(ptr);
+  }
+#endif
+
+  // Limits and statistics.
+
+  void emptyCache(MempoolId_t pool) override {
+    native_.emptyCache(pool);
+    for (Device* each : devices()) {
+      each->count_native();
+      if (pool == kNoPool) each->empty_cache();
+    }
+  }
+
+  double getMemoryFraction(DeviceIndex index) override { return device(index).fraction(); }
+
+  void setMemoryFraction(double fraction, DeviceIndex index) override {
+    native_.setMemoryFraction(fraction, index);  // It checks the arguments.
+    device(index).set_fraction(fraction);
+  }
+
+  void cacheInfo(DeviceIndex index, size_t* largest) override {
+    native_.cacheInfo(index, largest);
+    if (device(index).stitching()) *largest = std::max(*largest, device(index).heap.state().idle_bytes);
+  }
+
+  caching::DeviceStats getDeviceStats(DeviceIndex index) override {
+    device(index).count_native();
+    return device(index).statistics.joint();
+  }
+
+  void resetPeakStats(DeviceIndex index) override {
+    native_.resetPeakStats(index);
+    device(index).statistics.reset_peaks();
+  }
+
+  void resetAccumulatedStats(DeviceIndex index) override {
+    native_.resetAccumulatedStats(index);
+    device(index).count_native();
+    device(index).statistics.reset_accumulated();
+  }
+
+  // Snapshots.
+
+  void recordHistory(bool enabled, caching::CreateContextFn gather, size_t most_entries,
+                     caching::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    native_.recordHistory(enabled, gather, most_entries, when, clear, skipped);
+    History::Settings settings{enabled, gather, most_entries, when, {}};
+    for (const std::string& action : skipped) {
+      settings.skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
+    }
+    for (Device* each : devices()) each->history.configure(settings, clear);
+  }
+
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    for (Device* each : devices()) each->history.add_tracker(tracker);
+    native_.attachAllocatorTraceTracker(std::move(tracker));
+  }
+
+  void pushCompileContext(std::string& context) override {
+    native_.pushCompileContext(context);
+    History::compile_contexts.push_back(context);
+  }
+
+  void popCompileContext() override {
+    native_.popCompileContext();
+    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+  }
+
+  caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+    caching::SnapshotInfo snapshot = native_.snapshot(pool, with_traces);
+    if (pool != kNoPool) return snapshot;
+    for (DeviceIndex index = 0; Device* each : devices()) {
+      std::ranges::move(SegmentList(each->heap, index, each->history).segments,
+                        std::back_inserter(snapshot.segments));
+      if (each->history.watching() && std::cmp_less(index, snapshot.device_traces.size())) {
+        each->history.merge_into(snapshot.device_traces[index], clock_.makeConverter());
+      }
+      ++index;
+    }
+    std::ranges::sort(snapshot.segments, {},
+                      [](const auto& segment) { return std::pair(segment.device, segment.address); });
+    return snapshot;
+  }
+
+#ifdef GPUHEAP_HAS_getContextForPointer
+  History::Stack getContextForPointer(const void* ptr) override {
+    Device* owner = owner_of(ptr);
+    return owner != nullptr ? owner->history.stack_of(ptr) : native_.getContextForPointer(ptr);
+  }
+#endif
+
+#ifdef GPUHEAP_HAS_annotateMemory
+  void annotateMemory(const void* ptr, const std::string& text) override {
+    Device* owner = owner_of(ptr);
+    if (owner == nullptr) return native_.annotateMemory(ptr, text);
+    owner->history.annotate(ptr, owner->heap.segment_of(ptr).size, text);
+  }
+#endif
+
+  // Other processes and other devices.
+
+  void* getBaseAllocation(void* ptr, size_t* size) override {
+    const Device* owner = owner_of(ptr);
+    if (owner == nullptr) return native_.getBaseAllocation(ptr, size);
+    const gpuheapAdapterRegion segment = owner->heap.segment_of(ptr);
+    if (size != nullptr) *size = segment.size;
+    return reinterpret_cast<void*>(segment.address);
+  }
+
+  caching::ShareableHandle shareIpcHandle(void* ptr) override {
+    const Device* owner = owner_of(ptr);
+    if (owner == nullptr) return native_.shareIpcHandle(ptr);
+    if (owner->stitching()) return {0, std::string(kHeapHandle)};
+    // Every PyTorch takes a bare handle for one of cudaMalloc's.
+    auto* base = static_cast<char*>(getBaseAllocation(ptr, nullptr));
+    cudaIpcMemHandle_t handle{};
+    C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, base));
+    return {static_cast<char*>(ptr) - base, std::string(handle.reserved, sizeof handle.reserved)};
+  }
+
+  void enablePeerAccess(DeviceIndex reader, DeviceIndex owner) override {
+    native_.enablePeerAccess(reader, owner);
+    check(gpuheapAdapterAllowPeer(device(owner).heap.get(), reader));
+  }
+
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t count,
+                          cudaStream_t stream, bool peer_access) override {
+    if (to_device == from_device || peer_access) {
+      return native_.memcpyAsync(to, to_device, from, from_device, count, stream, peer_access);
+    }
+    // Without peer access, only this call copies mapped pages between devices.
+    return cudaMemcpyPeerAsync(to, to_device, from, from_device, count, stream);
+  }
+
+ private:
+  // While caching is switched off, native names the deleter of uncached blocks instead.
+  c10::DeleterFnPtr native_deleter() {
+    const bool enabled = native_.isEnabled();
+    native_.enable(true);
+    const c10::DeleterFnPtr deleter = native_.raw_deleter();
+    native_.enable(enabled);
+    return deleter;
+  }
+
+  void add_devices(int count) {
+    for (int index = device_count_; index < count; device_count_ = ++index) {
+      devices_.at(index) = new Device(static_cast<DeviceIndex>(index), native_);
+    }
+  }
+
+  [[nodiscard]] std::span<Device* const> devices() const {
+    return {devices_.data(), static_cast<size_t>(device_count_)};
+  }
+
+  Device& device(int index) {
+    TORCH_CHECK(index >= 0 && index < device_count_, "Invalid device argument ", index,
+                ": did you call init?");
+    return *devices_[index];
+  }
+
+  [[nodiscard]] Device* owner_of(const void* ptr) const {
+    const auto all = devices();
+    const auto found =
+        std::ranges::find_if(all, [&](Device* each) { return each->heap.segment_of(ptr).size > 0; });
+    return found == all.end() ? nullptr : *found;
+  }
+
+  void* allocate_on(size_t nbytes, const gpuheapAdapterStream& stream) {
+    return nbytes == 0 ? nullptr : device(stream.device).allocate(nbytes, stream);
+  }
+
+  // Graph trees check that every storage has the current allocator's deleter.
+  void adopt(c10::DataPtr& ptr) const { (void)ptr.compare_exchange_deleter(native_release_, &release); }
+
+  // A deleter is told nothing but the address. A thread tends to stay with one device.
+  void free(void* ptr, c10::DeleterFnPtr otherwise) {
+    if (ptr == nullptr) return;
+    thread_local size_t likeliest = 0;
+    const auto all = devices();
+    for (size_t tried = 0; tried < all.size(); ++tried) {
+      if (all[likeliest]->free(ptr)) return;
+      likeliest = (likeliest + 1) % all.size();
+    }
+    otherwise(ptr);
+    for (Device* each : all) {
+      if (each->native_in_use()) each->count_native();
+    }
+  }
+
+  c10::DeleterFnPtr native_release_;
+  std::array<Device*, std::numeric_limits<DeviceIndex>::max()> devices_{};
+  std::atomic<int> device_count_{0};
+  c10::ApproximateClockToUnixTimeConverter clock_;
+};
+
+Bridge* installed = nullptr;  // Never destroyed: tensors die after static destructors have run.
+
+void release(void* ptr) { installed->free(ptr); }
+
+void install() {
+  installed = new Bridge(*caching::get());
+  c10::FreeCudaMemoryCallbacksRegistry()->Register(
+      "gpuheap", [] { return std::make_unique<Device::BeforeNativeGrows>(); });
+  caching::allocator.store(installed);
+  c10::SetAllocator(c10::kCUDA, installed, 0);  // torch.accelerator looks here instead.
+}
+
+}  // namespace
+}  // namespace gpuheap::bridge
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Returns null, or why it failed.
+const char* gpuheap_bridge_install() {
+  static std::string failure;
+  try {
+    gpuheap::bridge::install();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    failure = error.msg();
+    return failure.c_str();
+  }
+}
+
+bool gpuheap_bridge_is_current() {
+  return gpuheap::bridge::caching::get() == gpuheap::bridge::installed;
+}
+}
+#pragma GCC visibility pop

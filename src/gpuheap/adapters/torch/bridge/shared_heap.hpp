@@ -1,0 +1,65 @@
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include "gpuheap/detail/adapter.h"
+
+namespace gpuheap::bridge {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+
+inline constexpr size_t MiB = size_t{1} << 20;
+inline constexpr size_t kAlignment = 512;  // What PyTorch's own allocator gives, and rounds to.
+inline constexpr MempoolId_t kNoPool{0, 0};
+
+constexpr size_t rounded(size_t nbytes) { return (nbytes + kAlignment - 1) & ~(kAlignment - 1); }
+
+// PyTorch's own streams are never destroyed. An external one has its handle for an id, which is
+// even; PyTorch's have odd ids, and the default stream has 0.
+inline gpuheapAdapterStream describe(c10::cuda::CUDAStream stream) {
+  const bool pooled = stream.id() == 0 || (stream.id() & 1) != 0;
+  return {stream.stream(), stream.device_index(), pooled ? 1 : 0};
+}
+
+inline void check(int status) { TORCH_CHECK(status == 0, "gpuheap: ", gpuheapAdapterError()); }
+
+// A device's shared heap, with PyTorch's exceptions in place of result codes.
+class SharedHeap {
+ public:
+  explicit SharedHeap(DeviceIndex device) { check(gpuheapAdapterOpen(device, &heap_)); }
+
+  [[nodiscard]] gpuheapHeap* get() const { return heap_; }
+
+  [[nodiscard]] void* allocate(const gpuheapAdapterRequest& request) const {
+    void* ptr = nullptr;
+    check(gpuheapAdapterAllocate(heap_, &request, &ptr));
+    return ptr;
+  }
+
+  [[nodiscard]] bool used_on(void* ptr, c10::cuda::CUDAStream stream) const {
+    int found = 0;
+    check(gpuheapAdapterUsedOn(heap_, ptr, describe(stream), &found));
+    return found != 0;
+  }
+
+  [[nodiscard]] gpuheapAdapterRegion segment_of(const void* ptr) const {
+    gpuheapAdapterRegion segment{};
+    check(gpuheapAdapterFindSegment(heap_, const_cast<void*>(ptr), &segment));
+    return segment;
+  }
+
+  [[nodiscard]] gpuheapAdapterState state() const {
+    gpuheapAdapterState state{};
+    check(gpuheapAdapterGetState(heap_, &state));
+    return state;
+  }
+
+  void trim() const { check(gpuheapAdapterTrim(heap_)); }
+
+ private:
+  gpuheapHeap* heap_ = nullptr;
+};
+
+}  // namespace gpuheap::bridge

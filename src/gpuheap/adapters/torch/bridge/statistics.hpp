@@ -1,0 +1,125 @@
+#pragma once
+
+#include <mutex>
+
+#include "shared_heap.hpp"
+
+namespace gpuheap::bridge {
+
+// `torch.cuda.memory_stats` over the heap and the native pools together. Counts add up, but peaks
+// do not, so the native side's latest values are kept here and every change updates a joint peak.
+class Statistics {
+ public:
+  using DeviceStats = caching::DeviceStats;
+
+  struct Totals {
+    size_t allocated;
+    size_t reserved;
+  };
+
+  Totals block_changed(size_t nbytes, bool allocated) {
+    const std::lock_guard guard(mutex_);
+    const bool small = rounded(nbytes) <= MiB;
+    change(&DeviceStats::allocation, small, allocated, 1);
+    change(&DeviceStats::active, small, allocated, 1);
+    change(&DeviceStats::allocated_bytes, small, allocated, rounded(nbytes));
+    change(&DeviceStats::active_bytes, small, allocated, rounded(nbytes));
+    change(&DeviceStats::requested_bytes, small, allocated, nbytes);
+    return {total(&DeviceStats::allocated_bytes), total(&DeviceStats::reserved_bytes)};
+  }
+
+  void held_changed(const gpuheapAdapterRegion& memory, bool taken) {
+    const std::lock_guard guard(mutex_);
+    change(&DeviceStats::segment, memory.small != 0, taken, 1);
+    change(&DeviceStats::reserved_bytes, memory.small != 0, taken, memory.size);
+    ++(taken ? heap_.num_device_alloc : heap_.num_device_free);
+  }
+
+  void native_changed(DeviceStats native) {
+    const std::lock_guard guard(mutex_);
+    native_ = std::move(native);
+    for_each_stat([&](Counter counter, size_t pool) { update_peak(counter, pool); });
+  }
+
+  DeviceStats joint() {
+    const std::lock_guard guard(mutex_);
+    DeviceStats joint = native_;
+    for_each_stat([&](Counter counter, size_t pool) {
+      const Stat& ours = (heap_.*counter)[pool];
+      Stat& sum = (joint.*counter)[pool];
+      sum.current += ours.current;
+      sum.allocated += ours.allocated;
+      sum.freed += ours.freed;
+      sum.peak = ours.peak;
+    });
+    joint.num_device_alloc += heap_.num_device_alloc;
+    joint.num_device_free += heap_.num_device_free;
+    return joint;
+  }
+
+  // For an installation that comes after PyTorch has allocated.
+  void inherit_peaks(const DeviceStats& native) {
+    const std::lock_guard guard(mutex_);
+    for_each_stat([&](Counter counter, size_t pool) {
+      (heap_.*counter)[pool].peak = (native.*counter)[pool].peak;
+    });
+  }
+
+  void reset_peaks() {
+    const std::lock_guard guard(mutex_);
+    for_each_stat([&](Counter counter, size_t pool) {
+      (heap_.*counter)[pool].peak = 0;
+      update_peak(counter, pool);
+    });
+  }
+
+  void reset_accumulated() {
+    const std::lock_guard guard(mutex_);
+    for_each_stat([&](Counter counter, size_t pool) { (heap_.*counter)[pool].reset_accumulated(); });
+    heap_.num_device_alloc = heap_.num_device_free = 0;
+  }
+
+ private:
+  using Stat = c10::CachingAllocator::Stat;
+  using Counter = c10::CachingAllocator::StatArray DeviceStats::*;
+  static constexpr size_t kAll = 0;
+  static constexpr size_t kSmall = 1;
+  static constexpr size_t kLarge = 2;
+
+  template <class Visit>
+  static void for_each_stat(Visit visit) {
+    for (const Counter counter :
+         {&DeviceStats::allocation, &DeviceStats::segment, &DeviceStats::active,
+          &DeviceStats::allocated_bytes, &DeviceStats::reserved_bytes, &DeviceStats::active_bytes,
+          &DeviceStats::requested_bytes}) {
+      for (const size_t pool : {kAll, kSmall, kLarge}) visit(counter, pool);
+    }
+  }
+
+  void change(Counter counter, bool small, bool up, size_t amount) {
+    for (const size_t pool : {kAll, small ? kSmall : kLarge}) {
+      Stat& stat = (heap_.*counter)[pool];
+      if (up) {
+        stat.increase(amount);
+        update_peak(counter, pool);
+      } else {
+        stat.decrease(amount);
+      }
+    }
+  }
+
+  void update_peak(Counter counter, size_t pool) {
+    Stat& stat = (heap_.*counter)[pool];
+    stat.peak = std::max(stat.peak, stat.current + (native_.*counter)[pool].current);
+  }
+
+  [[nodiscard]] size_t total(Counter counter) const {
+    return (heap_.*counter)[kAll].current + (native_.*counter)[kAll].current;
+  }
+
+  std::mutex mutex_;  // Taken under the heap's lock, so nothing is called under it.
+  DeviceStats heap_;
+  DeviceStats native_;
+};
+
+}  // namespace gpuheap::bridge

@@ -1,0 +1,58 @@
+"""Which virtual functions a PyTorch's allocator has, and whether the bridge knows them all."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from gpuheap.errors import Error
+
+OLDEST = (2, 11)
+NEWEST = (2, 16)
+
+_CLASSES = {
+    "c10/core/Allocator.h": "Allocator",
+    "c10/core/CachingDeviceAllocator.h": "DeviceAllocator",
+    "c10/cuda/CUDACachingAllocator.h": "CUDAAllocator",
+}
+
+# A name stands once for each declaration, so that a new overload is noticed too.
+_KNOWN = """
+    allocate allocateWithAddress allocation_stream_info annotateMemory attachAllocatorTraceTracker
+    attachOomRejectionObserver attachOutOfMemoryObserver beginAllocateToPool cacheInfo
+    checkPoolLiveAllocations copy_data createOrIncrefPool emptyCache enable enablePeerAccess
+    endAllocateToPool getBaseAllocation getCheckpointState getContextForPointer getDeviceStats
+    getExpandableSegmentSizes getIpcDevPtr getMemoryFraction getMemoryInfo getPoolUseCount
+    getUserMetadata init initialized isCaptureContext isEnabled isHistoryEnabled is_simple_data_ptr
+    markCaptureBegin markCaptureEnd memcpyAsync name popCompileContext pushCompileContext raw_alloc
+    raw_alloc_with_stream raw_delete raw_deleter recordAnnotation recordHistory recordStream
+    recordStream releasePool resetAccumulatedStats resetPeakStats restoreExpandableSegment
+    setCheckpointPoolState setMemoryFraction setNoSplit setUseOnOOM setUserMetadata shareIpcHandle
+    snapshot supportsUserMetadata
+"""
+
+
+def virtual_functions(include: Path, version: str) -> list[str]:
+    """Return their names, or raise if the bridge would leave one to its default."""
+    supported = f"gpuheap knows PyTorch {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
+    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST:
+        raise Error(f"PyTorch {version} is too old: {supported}. Upgrade PyTorch.")
+    found: Counter[str] = Counter()
+    for header, name in _CLASSES.items():
+        found.update(re.findall(r"\bvirtual\b[^(~]*?(\w+)\s*\(", _body(include / header, name)))
+    if unknown := sorted(found - Counter(_KNOWN.split())):
+        raise Error(
+            f"The allocator of PyTorch {version} has functions that gpuheap does not know "
+            f"({', '.join(unknown)}): {supported}. Upgrade gpuheap, or use one of those."
+        )
+    return sorted(found)
+
+
+def _body(header: Path, name: str) -> str:
+    try:
+        source = re.sub(r"//[^\n]*|/\*.*?\*/", "", header.read_text("utf-8"), flags=re.DOTALL)
+    except OSError as error:
+        raise Error(f"PyTorch's headers cannot be read ({error}). Reinstall PyTorch.") from error
+    body = re.search(rf"^(?:class|struct)\b[\w ]* {name}\b[^;{{]*\{{.*?^\}};", source, re.S | re.M)
+    if body is None:
+        raise Error(f"{header} does not define {name}, so this PyTorch is unknown. Upgrade gpuheap.")
+    return body.group()
