@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -98,7 +100,11 @@ void HostMemory::release_page(Page page) {
   const auto [place, imported, mappings] = stored(page);
   require(mappings == 0, "a page must be unmapped everywhere before it is released");
   if (imported) {
-    close(place.descriptor);
+    const auto file = std::ranges::find(imported_files_, place.descriptor, &ImportedFile::descriptor);
+    if (--file->pages == 0) {
+      close(file->descriptor);
+      imported_files_.erase(file);
+    }
   } else {
     check_system(fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                            static_cast<off_t>(place.offset), static_cast<off_t>(place.size)) == 0,
@@ -163,8 +169,14 @@ ExportedPage HostMemory::export_page(Page page) {
 
 Page HostMemory::import_page(const ExportedPage& page) {
   const std::lock_guard guard(mutex_);
-  const ExportedPage place{duplicate(page.descriptor), page.offset, page.size};
-  pages_[++last_handle_] = {.place = place, .imported = true};
+  struct stat status {};
+  check_system(fstat(page.descriptor, &status) == 0, "fstat");
+  auto file = std::ranges::find(imported_files_, status.st_ino, &ImportedFile::inode);
+  if (file == imported_files_.end()) {
+    file = imported_files_.insert(file, {status.st_ino, duplicate(page.descriptor), 0});
+  }
+  ++file->pages;
+  pages_[++last_handle_] = {.place = {file->descriptor, page.offset, page.size}, .imported = true};
   return {last_handle_, page.size};
 }
 

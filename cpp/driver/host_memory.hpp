@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "driver/driver.hpp"
 
@@ -33,6 +34,13 @@ class HostMemory {
     int mappings = 0;
   };
 
+  // One descriptor serves all the pages of a file, so a large block stays under the limit on them.
+  struct ImportedFile {
+    std::uint64_t inode;
+    int descriptor;
+    int pages;
+  };
+
   Stored& stored(Page page);
   void unmap_locked(Span pages);
 
@@ -42,6 +50,7 @@ class HostMemory {
   std::size_t used_bytes_ = 0;
   std::uint64_t last_handle_ = 0;
   std::map<std::uint64_t, Stored> pages_;
+  std::vector<ImportedFile> imported_files_;
   std::map<Address, Page> mappings_;
   std::map<Address, std::size_t> reservations_;
   std::map<Address, std::size_t> segments_;

@@ -15,7 +15,6 @@ class DeviceInfo(NamedTuple):
     total_bytes: int
     free_bytes: int
     virtual_memory: bool
-    device_fences: bool = True
 
 
 def resolve(name: str | None) -> str:

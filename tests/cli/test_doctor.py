@@ -1,7 +1,5 @@
 import json
 
-import pytest
-
 from gpuheap import drivers
 from gpuheap.cli import checks
 
@@ -29,13 +27,10 @@ def test_cuda_is_refused_where_there_is_none(refused, no_gpu):
     assert "cuda" in refused("doctor", "--driver", "cuda").lower()
 
 
-@pytest.mark.parametrize(
-    ("lacking", "advice"), [("virtual_memory", "plain segments"), ("device_fences", "CUDA 12.5")]
-)
-def test_gpu_that_lacks_a_feature_gets_advice(monkeypatch, lacking, advice):
-    device = drivers.devices("host")[0]._replace(**{lacking: False})
+def test_gpu_without_virtual_memory_gets_advice(monkeypatch):
+    device = drivers.devices("host")[0]._replace(virtual_memory=False)
     monkeypatch.setattr(drivers, "cuda_problem", lambda: None)
     monkeypatch.setattr(drivers, "cuda_version", lambda: (12, 4))
     monkeypatch.setattr(drivers, "devices", lambda driver: [device])
     (problem,) = [check for check in checks.check_cuda() if check.status == "problem"]
-    assert advice in problem.message
+    assert "plain segments" in problem.message

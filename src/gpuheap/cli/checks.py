@@ -69,13 +69,6 @@ def _check_device(device: drivers.DeviceInfo) -> Iterator[Check]:
             "Lacks the virtual-memory calls, so the heap uses plain segments and holds more. On a "
             "virtual GPU, ask for unified memory to be enabled; else update the NVIDIA driver.",
         )
-    if not device.device_fences:
-        yield Check(
-            name,
-            "problem",
-            "Memory freed with no lasting stream is reclaimed only at the limit or by trim(). "
-            "Update to an NVIDIA driver for CUDA 12.5 or later.",
-        )
 
 
 def check_heap(driver: str) -> tuple[Check, Usage]:

@@ -4,10 +4,9 @@ import atexit
 import ctypes
 import importlib.util
 import os
-from pathlib import Path
 
 from gpuheap import adapters, drivers, runlog, settings
-from gpuheap.adapters.torch.build import PyTorch, cached_bridge
+from gpuheap.adapters.torch.build import cached_bridge, installed_pytorch
 from gpuheap.errors import Error
 
 _bridge: ctypes.CDLL | None = None
@@ -67,11 +66,8 @@ def _nothing_to_hook() -> str | None:
 
 
 def _load_bridge() -> ctypes.CDLL:
-    import torch
-
     _check_configuration()
-    installed = PyTorch(Path(torch.__file__).parent, str(torch.__version__), torch.version.cuda)
-    library = cached_bridge(installed)
+    library = cached_bridge(installed_pytorch())
     try:
         bridge = ctypes.CDLL(str(library))
     except OSError as error:

@@ -22,6 +22,7 @@ from gpuheap.errors import Error
 CACHE_VARIABLE = "GPUHEAP_CACHE"
 
 _SOURCES = Path(__file__).parent / "bridge"
+BRIDGE_SOURCE = _SOURCES / "bridge.cpp"
 _INCLUDE = Path(__file__).parents[2] / "include"
 _CORE_LIBRARY = Path(_core.__file__).parent / "libgpuheap.so"
 
@@ -34,6 +35,12 @@ class PyTorch(NamedTuple):
     cuda_version: str
 
 
+def installed_pytorch() -> PyTorch:
+    import torch
+
+    return PyTorch(Path(torch.__file__).parent, str(torch.__version__), torch.version.cuda)
+
+
 def cached_bridge(torch: PyTorch) -> Path:
     """Return the compiled bridge. Of several processes that start at once, one compiles it."""
     library = _cache_directory() / f"torch-bridge-{_fingerprint(torch)}.so"
@@ -44,18 +51,19 @@ def cached_bridge(torch: PyTorch) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                    compile_bridge(torch, Path(scratch, library.name))
+                    compile_library(torch, BRIDGE_SOURCE, Path(scratch, library.name))
                     Path(scratch, library.name).replace(library)
     except OSError as error:
         raise _unusable_cache(library.parent, str(error)) from error
     return library
 
 
-def compile_bridge(torch: PyTorch, output: Path) -> None:
+def compile_library(torch: PyTorch, source: Path, output: Path) -> None:
+    """Build a shared library that links PyTorch's allocator with gpuheap's."""
     _, cudart = _cuda_runtime(torch)
     flags = compile_flags(torch)
     command = [*_compiler(), *flags, "-O2", "-fPIC", "-fvisibility=hidden", "-shared"]
-    command += [str(_SOURCES / "bridge.cpp"), "-o", str(output), str(_CORE_LIBRARY), str(cudart)]
+    command += [str(source), "-o", str(output), str(_CORE_LIBRARY), str(cudart)]
     command += [f"-L{torch.root / 'lib'}", "-lc10", "-lc10_cuda", "-Wl,--no-undefined"]
     if sys.stderr is not None and sys.stderr.isatty():
         print(f"gpuheap: compiling for PyTorch {torch.version}, once...", file=sys.stderr)
@@ -69,7 +77,7 @@ def compile_bridge(torch: PyTorch, output: Path) -> None:
             f"The bridge does not compile against PyTorch {torch.version} ({first_error.strip()}). "
             f"It needs a C++20 compiler, such as GCC 11 or later; set CXX to choose one. To see "
             f"every error, run: {shlex.join([*_compiler(), *flags, '-fsyntax-only'])} "
-            f"{shlex.quote(str(_SOURCES / 'bridge.cpp'))}"
+            f"{shlex.quote(str(source))}"
         )
 
 

@@ -1,0 +1,87 @@
+# `demo`, `test`, `test-cpp` and `lint` make an environment of their own in .venv.
+# `test-gpu` and `bench` need PyTorch, so they use $(PYTHON) as it is, and no network.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+SITE := build/site
+CORE := pyproject.toml CMakeLists.txt $(wildcard cmake/* cpp/*/* src/gpuheap/include/gpuheap/*/*)
+PACKAGE := $(CORE) $(shell find src -type f -not -path '*/__pycache__/*')
+CXX_FILES = $(shell find cpp src tests benchmarks -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+WITH_SITE := PYTHONPATH=$(CURDIR)/$(SITE) PYTHONUNBUFFERED=1
+
+DEMO_TRACE := benchmarks/traces/gpt2_varlen.csv.xz
+DEMO_DRIVER := from gpuheap import drivers as d; \
+  fits = not d.cuda_problem() and d.devices("cuda")[0].free_bytes > 24 << 30; \
+  print("cuda" if fits else "host")
+
+PARTS ?=
+RESULTS ?= build/bench.json
+GPU_TEST_PROCESSES ?= 8
+
+.PHONY: demo test test-cpp test-bridge-build test-gpu bench lint format clean
+
+demo: .venv/installed
+	$(BIN)/gpuheap run --limit 1GiB examples/fragmentation.py
+	$(BIN)/gpuheap replay --driver $$($(BIN)/python -c '$(DEMO_DRIVER)') $(DEMO_TRACE)
+
+test: .venv/installed
+	$(BIN)/pytest -n auto -m 'not whole_gpu' $(PYTEST_FLAGS)
+
+# Needs doctest's header: `apt-get install doctest-dev`.
+test-cpp: .venv/installed
+	for sanitizers in address,undefined thread; do \
+	  folder=build/tests-$${sanitizers%,*} && \
+	  PATH=$(BIN):$$PATH cmake -S . -B $$folder -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+	    -DGPUHEAP_TESTS=ON -DGPUHEAP_SANITIZE=$$sanitizers --log-level=WARNING && \
+	  $(BIN)/cmake --build $$folder && setarch -R $$folder/core_tests || exit; \
+	done
+
+# Compiles the bridge against the oldest and the newest PyTorch that it knows. It downloads both.
+test-bridge-build: .venv/installed
+	$(BIN)/python tools/check_bridge.py build/pytorch
+
+test-gpu: $(SITE)/installed
+	$(WITH_SITE) $(PYTHON) -m gpuheap doctor --driver cuda
+	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and not whole_gpu' \
+	  -n $(GPU_TEST_PROCESSES) --maxschedchunk 1 $(PYTEST_FLAGS); shared=$$?; \
+	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and whole_gpu' && exit $$shared
+
+bench: $(SITE)/installed
+	$(WITH_SITE) $(PYTHON) -m benchmarks --results $(RESULTS) $(PARTS)
+
+lint: .venv/installed .venv/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest gpuheap._core --allowlist tools/stubtest_allowlist.txt
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	find cpp -name '*.cpp' | xargs -P $$(nproc) -n 4 $(BIN)/clang-tidy --quiet -p build/editable
+
+format: .venv/linters
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf .venv build
+
+# The build's tools stay in the environment, so that a rebuild compiles only what changed.
+.venv/tools: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
+	  print(*project["build-system"]["requires"], "cmake", "ninja", sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet -r $@.txt
+	touch $@
+
+.venv/installed: .venv/tools $(CORE)
+	PATH=$(BIN):$$PATH pip install --quiet --no-build-isolation -Cbuild-dir=build/editable -e '.[test]'
+	touch $@
+
+.venv/linters: .venv/tools tools/linters.txt
+	$(BIN)/pip install --quiet -r tools/linters.txt
+	touch $@
+
+$(SITE)/installed: $(PACKAGE)
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --upgrade --target $(SITE) \
+	  -Cbuild-dir=build/site-build .
+	touch $@

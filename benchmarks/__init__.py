@@ -1,0 +1,1 @@
+"""gpuheap beside its peers. See docs/benchmarks.md."""

@@ -1,0 +1,26 @@
+"""Runs the named parts, or all of them, and prints every result that the folder holds."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from benchmarks import figures, jobs, largest_batch, latency, replays
+
+PARTS = {
+    "latency": latency.measure,
+    "traces": replays.measure,
+    **{name: functools.partial(jobs.measure, name) for name in jobs.MOST_HELD},
+    "largest_batch": largest_batch.measure,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--results", type=Path, required=True)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown parts: {', '.join(unknown)}. Choose from {', '.join(PARTS)}.")
+    for part in options.parts or PARTS:
+        print(f"measuring {part}", flush=True)
+        figures.save(options.results, part, list(PARTS[part]()))
+    print(figures.tabulate(options.results, PARTS))

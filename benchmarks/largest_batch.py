@@ -1,0 +1,69 @@
+"""The largest batch of a changing-shape job that trains in a fixed amount of device memory.
+
+The rest of the card is really taken, because the allocators read a memory fraction differently.
+"""
+
+import gc
+import random
+from collections.abc import Iterator
+
+from benchmarks.figures import Figure
+from benchmarks.modes import PEERS, in_turn, together, workers
+
+BUDGET = 16 * 2**30
+LENGTHS = random.Random(1).choices(range(16, 129), k=12)
+SURELY_TOO_LARGE = 4096
+
+
+def measure() -> Iterator[Figure]:
+    with workers() as started:
+        together(started, _fits, 512)  # Loads the kernels, which take memory too.
+        largest = in_turn(started, _search)
+    met = all(largest["gpuheap"] > largest[peer] for peer in PEERS)
+    yield Figure("largest batch in 16 GiB", largest, "larger than every peer", met)
+
+
+def _search() -> int:
+    from gpuheap import _core
+
+    driver = _core.open_driver("cuda", 0)
+    size = (driver.free_bytes() - BUDGET) // 2**21 * 2**21
+    ballast = driver.allocate_segment(size)
+    assert ballast is not None
+    fits, fails = 1, SURELY_TOO_LARGE
+    while fails - fits > 1:
+        batch = (fits + fails) // 2
+        fits, fails = (batch, fails) if _fits(batch) else (fits, batch)
+    driver.free_segment(ballast, size)
+    assert fails < SURELY_TOO_LARGE
+    return fits
+
+
+def _fits(batch: int) -> bool:
+    import torch
+
+    try:
+        _train(batch)
+        fits = True
+    except torch.cuda.OutOfMemoryError:
+        fits = False
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return fits
+
+
+def _train(batch: int) -> None:
+    import torch
+
+    from benchmarks.models import encoder
+
+    model = encoder(width=512, layers=6)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for length in LENGTHS:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.randn(batch, length, 512, device="cuda")).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.cuda.synchronize()

@@ -1,0 +1,101 @@
+"""Nanoseconds to allocate and free, from C++ and from Python."""
+
+import ctypes
+import statistics
+import tempfile
+import timeit
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import gpuheap
+from benchmarks.figures import Figure
+from benchmarks.modes import workers
+from benchmarks.replays import TRACES
+from gpuheap.adapters.torch import build
+from gpuheap.sizes import parse_size
+from gpuheap.trace import read_events
+
+SIZES = "4KiB", "512KiB", "64MiB"
+ALLOCATORS = "gpuheap", "PyTorch", "cudaMallocAsync"
+ROUNDS = 9
+
+Steps = list[tuple[int, int]]
+
+
+def measure() -> Iterator[Figure]:
+    with workers("default", "gpuheap") as started, tempfile.TemporaryDirectory() as scratch:
+        plain, bridged = started["default"].submit, started["gpuheap"].submit
+        library = Path(scratch, "latency.so")
+        plain(_compile, library).result()
+
+        for stream, factor in ("default", 10), ("another", 5):
+            for size in SIZES:
+                pair = [(0, parse_size(size)), (0, 0)]
+                times = plain(_time_steps, library, ALLOCATORS, pair, 20000, stream).result()
+                met = factor * times["gpuheap"] <= min(times[peer] for peer in ALLOCATORS[1:])
+                through = bridged(_time_steps, library, ["PyTorch"], pair, 20000, stream).result()
+                times["PyTorch on gpuheap"] = through["PyTorch"]
+                yield Figure(f"C++, {size}, {stream} stream", times, f"{factor} times faster", met)
+
+        steps = _steps_of(TRACES / "gpt2_varlen.csv.xz")
+        times = {}
+        for pair_of_allocators in ALLOCATORS[::2], ALLOCATORS[1:2]:  # All three may not fit.
+            times |= plain(_time_steps, library, pair_of_allocators, steps, 1, "default").result()
+        met = times["gpuheap"] < times["cudaMallocAsync"]
+        yield Figure("C++, warm replay of gpt2_varlen", times, "faster than cudaMallocAsync", met)
+
+        for size in SIZES:
+            times = plain(_time_python, parse_size(size)).result()
+            met = max(times["gpuheap"], times["gpuheap with free()"]) <= 0.4 * times["CuPy"]
+            yield Figure(f"Python, {size}", times, "at most 0.4 times CuPy", met)
+
+
+def _compile(library: Path) -> None:
+    build.compile_library(build.installed_pytorch(), Path(__file__).with_suffix(".cpp"), library)
+
+
+def _steps_of(trace: Path) -> Steps:
+    steps, live = [], set()
+    for event in read_events(trace):
+        steps.append((event.block, event.nbytes if event.op == "alloc" else 0))
+        live ^= {event.block}
+    return steps + [(block, 0) for block in sorted(live)]
+
+
+def _medians(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """Run the timers in rotation. The first round only warms up."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}
+
+
+def _time_steps(
+    library: Path, allocators: list[str], steps: Steps, repeats: int, stream: str
+) -> dict[str, float]:
+    import torch
+
+    time_steps = ctypes.CDLL(str(library)).time_steps
+    time_steps.restype = ctypes.c_double
+    handle = 0 if stream == "default" else torch.cuda.Stream().cuda_stream
+    packed = (ctypes.c_uint64 * 2 * len(steps))(*steps)
+    arguments = packed, ctypes.c_size_t(len(steps)), repeats, ctypes.c_void_p(handle)
+    torch.cuda.synchronize()
+    times = _medians({n: lambda n=n: time_steps(n.encode(), *arguments) for n in allocators})
+    gpuheap.heap().trim()
+    return times
+
+
+def _time_python(nbytes: int) -> dict[str, float]:
+    import cupy
+
+    names = {"heap": gpuheap.heap(), "pool": cupy.cuda.MemoryPool(), "nbytes": nbytes}
+    statements = {
+        "gpuheap": "heap.alloc(nbytes)",
+        "gpuheap with free()": "heap.alloc(nbytes).free()",
+        "CuPy": "pool.malloc(nbytes)",
+    }
+    return _medians(
+        {
+            who: lambda s=statement: timeit.timeit(s, globals=names, number=50000) / 50000 * 1e9
+            for who, statement in statements.items()
+        }
+    )

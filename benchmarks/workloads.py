@@ -1,0 +1,101 @@
+"""Real PyTorch jobs with changing shapes, on random weights (no download)."""
+
+import functools
+import random
+from collections.abc import Callable
+
+import torch
+import torchvision
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+
+from benchmarks.models import encoder
+
+
+def train(model: torch.nn.Module, steps: int, loss_of_batch: Callable[[], torch.Tensor]) -> None:
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of_batch()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def gpt2_varlen() -> None:
+    model = GPT2LMHeadModel(GPT2Config())
+
+    def loss() -> torch.Tensor:
+        tokens = torch.randint(30000, (16, random.randint(64, 1024)))
+        return model(input_ids=tokens, labels=tokens).loss
+
+    train(model, 30, loss)
+
+
+def llama_generate() -> None:
+    config = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=6,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+    )
+    model = LlamaForCausalLM(config).bfloat16().eval()
+    for _ in range(5):
+        prompt = torch.randint(30000, (random.randint(4, 48), random.randint(100, 1500)))
+        model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=30,
+            min_new_tokens=30,
+            do_sample=False,
+            pad_token_id=0,
+        )
+
+
+def resnet_multiscale() -> None:
+    model = torchvision.models.resnet50()
+
+    def loss() -> torch.Tensor:
+        side = random.choice([160, 224, 288, 352])
+        return model(torch.randn(64, 3, side, side)).float().square().mean()
+
+    train(model, 24, loss)
+
+
+def distillation() -> None:
+    """Three streams: one prefetches batches, one runs a teacher, and the default trains a student."""
+    teacher, student = encoder(width=1024, layers=12).eval(), encoder(width=1024, layers=4)
+    main, teaching, copying = torch.cuda.current_stream(), *_side_streams()
+    data = torch.randn(48 * 1024, 1024, device="cpu", dtype=torch.bfloat16).pin_memory()
+    teaching.wait_stream(main)
+
+    def prefetch() -> torch.Tensor:
+        with torch.cuda.stream(copying):
+            rows = data[: 48 * 16 * random.randint(4, 64)]
+            return rows.to("cuda", non_blocking=True).view(48, -1, 1024)
+
+    upcoming = [prefetch()]
+
+    def loss() -> torch.Tensor:
+        batch = upcoming.pop()
+        for stream in main, teaching:
+            stream.wait_stream(copying)
+            batch.record_stream(stream)
+        upcoming.append(prefetch())
+        with torch.cuda.stream(teaching), torch.no_grad():
+            wanted = teacher(batch)
+        output = student(batch)
+        main.wait_stream(teaching)
+        wanted.record_stream(main)
+        distance = (output - wanted).square().mean()
+        if not distance.isfinite():
+            raise FloatingPointError("The loss diverged.")
+        return distance
+
+    train(student, 24, loss)
+
+
+@functools.cache
+def _side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """The same two on every pass, as in a job that runs once: PyTorch keeps a pool a stream."""
+    return torch.cuda.Stream(), torch.cuda.Stream()

@@ -1,0 +1,45 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+
+import gpuheap
+from support.devices import CudaDevice, HostDevice
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+@functools.cache
+def gpu_problem():
+    # In another process, so that this one can still fork.
+    probe = "from gpuheap import drivers; print(drivers.cuda_problem() or '', end='')"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop(f"needs a GPU. {gpu_problem()}")
+
+
+@pytest.fixture(params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each driver in turn, with the means to read, write and stall it."""
+    device = {"host": HostDevice, "cuda": CudaDevice}[request.param]()
+    yield device
+    device.finish()
+
+
+@pytest.fixture
+def host():
+    device = HostDevice()
+    yield device
+    device.finish()
+
+
+@pytest.fixture
+def heap(device) -> gpuheap.Heap:
+    return device.heap()
