@@ -1,0 +1,127 @@
+// A program that makes a stream for every request must not make the heap's records pile up. Only an
+// `Allocator` shows them.
+
+#include "support.hpp"
+
+namespace gpuheap::testing {
+namespace {
+
+constexpr std::size_t kPages = 100;
+constexpr std::size_t kStreams = 3000;
+constexpr std::size_t kFewLanes = 100;
+
+struct Churn {
+  ~Churn() { allocator.backing.release_all(); }
+
+  static StreamKind either_kind() {
+    StreamKind kind = StreamKind::Borrowed;
+    SUBCASE("borrowed") { kind = StreamKind::Borrowed; }
+    SUBCASE("owned") { kind = StreamKind::Lasting; }
+    return kind;
+  }
+
+  // Tells the allocator what `OwnedStream` tells a heap.
+  void with_new_stream(StreamKind kind, const std::function<void(const StreamRef&)>& use) {
+    const StreamRef stream{driver.create_stream(), kind};
+    if (kind == StreamKind::Lasting) allocator.timeline.lane(stream);
+    use(stream);
+    if (kind == StreamKind::Lasting) allocator.timeline.forget(driver, stream.handle);
+    driver.destroy_stream(stream.handle);
+    most_lanes = std::max(most_lanes, allocator.timeline.lanes().size());
+  }
+
+  Block& allocate(const Request& request) {
+    Block* block = allocator.allocate(request);
+    REQUIRE(block != nullptr);
+    return *block;
+  }
+
+  void free(Block& block) { allocator.free(block, /*stream_exists=*/false); }
+
+  HostDriver& driver = new_device();
+  Allocator allocator{driver, kPages * kGranule, /*stitching=*/true, /*shared=*/false};
+  std::size_t most_lanes = 0;
+};
+
+TEST_CASE_FIXTURE(Churn, "short-lived streams that allocate leave few lanes") {
+  const StreamKind kind = either_kind();
+  for (std::size_t i = 0; i < kStreams; ++i) {
+    with_new_stream(kind, [&](const StreamRef& stream) {
+      free(allocate({std::array{KiB, 100 * KiB, 3 * MiB}[i % 3], stream}));
+    });
+  }
+  CHECK(most_lanes < kFewLanes);
+  CHECK(allocator.ledger.stats().peak_held_bytes <= 8 * MiB);
+  validate(allocator);
+}
+
+TEST_CASE_FIXTURE(Churn, "short-lived streams that use the blocks of another leave few lanes") {
+  const StreamKind kind = either_kind();
+  for (std::size_t i = 0; i < kStreams; ++i) {
+    with_new_stream(kind, [&](const StreamRef& stream) {
+      Block& block = allocate({MiB});
+      Allocator::used_on(block, allocator.timeline.lane(stream));
+      free(block);
+    });
+  }
+  CHECK(most_lanes < kFewLanes);
+  validate(allocator);
+}
+
+TEST_CASE_FIXTURE(Churn, "short-lived streams leave few lanes while the heap is never short") {
+  for (std::size_t i = 0; i < kStreams; ++i) {
+    with_new_stream(StreamKind::Lasting, [&](const StreamRef&) { free(allocate({MiB})); });
+  }
+  CHECK(most_lanes < kFewLanes);
+  validate(allocator);
+}
+
+TEST_CASE_FIXTURE(Churn, "short-lived streams that stitch leave few lanes and bounded views") {
+  const StreamKind kind = either_kind();
+  std::vector<Block*> pages(kPages);
+  for (Block*& page : pages) page = &allocate({kGranule});
+
+  // The heap is full, so each pair of holes that are no neighbours needs a view of its own.
+  for (std::size_t low = 0; low < kPages; ++low) {
+    for (std::size_t high = low + 2; high < kPages; ++high) {
+      free(*pages[low]);
+      free(*pages[high]);
+      with_new_stream(kind,
+                      [&](const StreamRef& stream) { free(allocate({2 * kGranule, stream})); });
+      pages[low] = &allocate({kGranule});
+      pages[high] = &allocate({kGranule});
+      if (pages[low]->place.address > pages[high]->place.address)
+        std::swap(pages[low], pages[high]);
+    }
+  }
+  REQUIRE(allocator.ledger.stats().stitched_allocations > Views::kMostIdleViews);
+  CHECK(allocator.views.all().size() == Views::kMostIdleViews);
+  CHECK(most_lanes < kFewLanes);
+  validate(allocator);
+}
+
+TEST_CASE_FIXTURE(Churn, "the lane of a destroyed stream outlasts the others while it has work") {
+  std::optional<Latch> latch;
+  Address busy = 0;
+  with_new_stream(either_kind(), [&](const StreamRef& stream) {
+    latch.emplace(driver, stream);
+    Block& block = allocate({4 * MiB, stream});
+    busy = block.place.address;
+    free(block);
+  });
+  for (std::size_t i = 0; i < 2 * kFewLanes; ++i) {
+    with_new_stream(StreamKind::Lasting, [&](const StreamRef& stream) {
+      Block& block = allocate({4 * MiB, stream});
+      REQUIRE(block.place.address != busy);
+      free(block);
+    });
+  }
+  CHECK(most_lanes < kFewLanes);
+
+  latch.reset();
+  wait_for_all_streams(driver);
+  CHECK(allocate({8 * MiB}).place.address == busy);
+}
+
+}  // namespace
+}  // namespace gpuheap::testing
