@@ -36,6 +36,13 @@ target_link_libraries(gpuheap PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(gpuheap PRIVATE ${warnings} -fno-semantic-interposition)
 target_link_options(gpuheap PRIVATE LINKER:-Bsymbolic-functions)
 
+# The fast path crosses four files, and should compile to one function.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_optimise_at_link_time)
+if(can_optimise_at_link_time AND NOT GPUHEAP_SANITIZE)
+  set_target_properties(gpuheap PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+
 if(GPUHEAP_TESTS)
   find_package(doctest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)

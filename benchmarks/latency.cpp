@@ -35,11 +35,12 @@ double nanoseconds_a_pair(std::span<const Step> steps, int repeats, Allocate all
   return 2 * taken.count() / repeats / static_cast<double>(steps.size());
 }
 
-double time_gpuheap(std::span<const Step> steps, int repeats, cudaStream_t stream) {
+double time_gpuheap(std::span<const Step> steps, int repeats, cudaStream_t stream, bool pooled) {
   gpuheapHeap* heap = nullptr;
   TORCH_CHECK(gpuheapAdapterOpen(0, &heap) == 0, gpuheapAdapterError());
+  const gpuheapAdapterStream named{stream, 0, pooled ? 1 : 0};
   const auto allocate = [&](size_t nbytes) {
-    const gpuheapAdapterRequest request{nbytes, 512, SIZE_MAX, {stream, 0, 1}, GPUHEAP_PRESSURE};
+    const gpuheapAdapterRequest request{nbytes, 512, SIZE_MAX, named, GPUHEAP_PRESSURE};
     void* ptr = nullptr;
     gpuheapAdapterAllocate(heap, &request, &ptr);
     return ptr;
@@ -72,9 +73,9 @@ double time_malloc_async(std::span<const Step> steps, int repeats, cudaStream_t 
 
 extern "C" [[gnu::visibility("default")]] double time_steps(const char* allocator, const Step* steps,
                                                             size_t count, int repeats,
-                                                            cudaStream_t stream) {
+                                                            cudaStream_t stream, bool pooled) {
   const std::string_view name = allocator;
-  if (name == "gpuheap") return time_gpuheap({steps, count}, repeats, stream);
+  if (name == "gpuheap") return time_gpuheap({steps, count}, repeats, stream, pooled);
   if (name == "PyTorch") return time_pytorch({steps, count}, repeats, stream);
   return time_malloc_async({steps, count}, repeats, stream);
 }

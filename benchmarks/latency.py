@@ -11,6 +11,7 @@ import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.modes import workers
 from benchmarks.replays import TRACES
+from gpuheap import _core
 from gpuheap.adapters.torch import build
 from gpuheap.sizes import parse_size
 from gpuheap.trace import read_events
@@ -28,7 +29,7 @@ def measure() -> Iterator[Figure]:
         library = Path(scratch, "latency.so")
         plain(_compile, library).result()
 
-        for stream, factor in ("default", 10), ("another", 5):
+        for stream, factor in ("default", 10), ("PyTorch", 5), ("foreign", 5):
             for size in SIZES:
                 pair = [(0, parse_size(size)), (0, 0)]
                 times = plain(_time_steps, library, ALLOCATORS, pair, 20000, stream).result()
@@ -75,9 +76,14 @@ def _time_steps(
 
     time_steps = ctypes.CDLL(str(library)).time_steps
     time_steps.restype = ctypes.c_double
-    handle = 0 if stream == "default" else torch.cuda.Stream().cuda_stream
+    handles = {
+        "default": lambda: 0,
+        "PyTorch": lambda: torch.cuda.Stream().cuda_stream,
+        "foreign": _core.open_driver("cuda", 0).create_stream,  # Known by its handle alone.
+    }
+    handle = ctypes.c_void_p(handles[stream]())
     packed = (ctypes.c_uint64 * 2 * len(steps))(*steps)
-    arguments = packed, ctypes.c_size_t(len(steps)), repeats, ctypes.c_void_p(handle)
+    arguments = packed, ctypes.c_size_t(len(steps)), repeats, handle, stream != "foreign"
     torch.cuda.synchronize()
     times = _medians({n: lambda n=n: time_steps(n.encode(), *arguments) for n in allocators})
     gpuheap.heap().trim()

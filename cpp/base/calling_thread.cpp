@@ -42,6 +42,13 @@ void HostFunction::refuse(const char* action) {
               "possible; do the rest before the function is queued.");
 }
 
+void HostFunction::check_none_is_stranded() {
+  const InterpreterLock* lock = interpreter_lock;
+  if (in_any_thread_ > 0 && lock != nullptr && lock->shutting_down()) {
+    throw Error("Cannot wait for streams: Python is shutting down while one runs a function.");
+  }
+}
+
 void HostFunction::run_outside(std::function<void()> cleanup) noexcept {
   if (!running()) return ignoring_errors(cleanup);
   ignoring_errors([&] {

@@ -11,6 +11,7 @@ namespace gpuheap {
 struct InterpreterLock {
   void* (*release)();       // Returns null if this thread does not hold the lock.
   void (*reacquire)(void*);  // Takes what `release` returned.
+  bool (*shutting_down)();
 };
 
 void set_interpreter_lock(const InterpreterLock* lock);
@@ -46,6 +47,10 @@ class HostFunction {
       refuse(action);
     }
   }
+
+  // Throws if waiting for a stream could take forever: a function that is running when the
+  // interpreter shuts down never gets the GIL again.
+  static void check_none_is_stranded();
 
   // Runs a clean-up now or, from inside a host function, on a thread of its own.
   static void run_outside(std::function<void()> cleanup) noexcept;

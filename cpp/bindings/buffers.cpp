@@ -4,23 +4,28 @@
 namespace gpuheap::bindings {
 namespace {
 
+// Another library's stream exists for as long as its object is held. A bare handle promises nothing.
+bool owns(nb::handle object, const StreamRef& stream) {
+  return stream.kind == StreamKind::Borrowed && stream.handle > kPerThreadStream &&
+         PyIndex_Check(object.ptr()) == 0;
+}
+
 class Buffer {
  public:
   Buffer(std::shared_ptr<Heap> heap, const Request& request, nb::handle stream, nb::handle name)
       : heap_(std::move(heap)),
         address_(heap_->allocate(request)),
         nbytes_(request.nbytes),
-        stream_(nb::borrow(stream)),
-        name_(nb::borrow(name)),
-        holds_stream_(!PyLong_Check(stream.ptr()) && request.stream.handle != kPerThreadStream) {}
+        stream_owner_(owns(stream, request.stream) ? nb::borrow(stream) : nb::object()),
+        name_(nb::borrow(name)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { free(); }
 
   void free() {
     if (std::exchange(freed_, true)) return;
-    heap_->try_free(address_, holds_stream_);
-    stream_.reset();
+    heap_->try_free(address_, stream_owner_.is_valid());
+    stream_owner_.reset();
   }
 
   void used_on(nb::handle stream) {
@@ -50,9 +55,8 @@ class Buffer {
   std::shared_ptr<Heap> heap_;
   Address address_;
   std::size_t nbytes_;
-  nb::object stream_;
+  nb::object stream_owner_;
   nb::object name_;
-  bool holds_stream_;  // An object keeps its stream alive. A bare handle does not.
   bool freed_ = false;
 };
 

@@ -30,7 +30,7 @@ void reacquire(void* thread) {
 }  // namespace
 
 void bind_interpreter_lock() {
-  static constexpr InterpreterLock kGil{release, reacquire};
+  static constexpr InterpreterLock kGil{release, reacquire, [] { return Py_IsInitialized() == 0; }};
   set_interpreter_lock(&kGil);
 }
 

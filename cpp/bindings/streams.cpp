@@ -28,6 +28,16 @@ StreamHandle to_handle(nb::handle number) {
   return handle;
 }
 
+// A failure's traceback often leads back to the stream, so the collector must see it.
+int traverse_stream(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Stream>(self)->failures.ptr());
+  return 0;
+}
+
+const std::array<PyType_Slot, 2> kStreamSlots{
+    {{Py_tp_traverse, reinterpret_cast<void*>(traverse_stream)}, {0, nullptr}}};
+
 }  // namespace
 
 void queue_callable(Driver& driver, StreamHandle stream, nb::handle function, nb::handle failures) {
@@ -43,6 +53,7 @@ void queue_callable(Driver& driver, StreamHandle stream, nb::handle function, nb
   });
   const Waiting waiting;  // A full queue makes the driver wait.
   driver.call(stream, [function, failures] {
+    if (Py_IsInitialized() == 0) return;
     const HostFunction scope;
     with_interpreter([&] { run_and_drop(function.ptr(), failures.ptr()); });
   });
@@ -59,6 +70,7 @@ Stream::~Stream() {
 
 void Stream::synchronize() {
   HostFunction::forbid("wait for a stream");
+  HostFunction::check_none_is_stranded();
   {
     const Waiting waiting;
     owned.driver().synchronize(owned.ref().handle);
@@ -89,7 +101,7 @@ StreamRef to_stream(const Heap& heap, nb::handle stream) {
 
 void bind_streams(nb::module_& module) {
   nb::class_<Stream>(module, "Stream", "A queue of work on a device. Made by `Heap.stream`.",
-                     nb::is_weak_referenceable())
+                     nb::is_weak_referenceable(), nb::type_slots(kStreamSlots.data()))
       .def_prop_ro("handle", [](const Stream& self) { return self.owned.ref().handle; })
       .def_prop_ro("device", [](const Stream& self) { return self.owned.driver().device(); })
       .def(

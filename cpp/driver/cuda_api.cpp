@@ -21,6 +21,12 @@ std::atomic<bool> forked{false};
 [[maybe_unused]] const int fork_handler =
     pthread_atfork(nullptr, nullptr, [] { forked = initialised.load(); });
 
+[[noreturn, gnu::cold]] void refuse_forked() {
+  throw Error(
+      "CUDA cannot be used in a process that was forked after CUDA began. Start workers with the "
+      "'spawn' method, or fork them before the GPU is first used.");
+}
+
 void* required(void* library, const char* symbol) {
   void* function = dlsym(library, symbol);
   if (function == nullptr) {
@@ -80,11 +86,7 @@ int cuda_device_count() {
 }
 
 void check_not_forked() {
-  if (forked.load(std::memory_order_relaxed)) [[unlikely]] {
-    throw Error(
-        "CUDA cannot be used in a process that was forked after CUDA began. Start workers with "
-        "the 'spawn' method, or fork them before the GPU is first used.");
-  }
+  if (forked.load(std::memory_order_relaxed)) refuse_forked();
 }
 
 void throw_cuda_error(CUresult result, const char* call) {

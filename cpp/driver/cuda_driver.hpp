@@ -43,7 +43,10 @@ class CudaDriver final : public Driver {
 
  private:
   CUcontext context();  // Made on first use: it costs hundreds of MiB.
+  template <class Call>
+  auto on_stream(StreamHandle stream, Call call);
 
+  const CudaApi& api_ = cuda();
   CUdevice handle_ = 0;
   DeviceInfo info_;
   CUmemAllocationProp page_kind_{};

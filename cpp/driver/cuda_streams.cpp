@@ -85,6 +85,9 @@ class GraphWatch final : public CaptureWatch {
     CUgraph graph = nullptr;
     GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, captured_stream, &status, nullptr, &graph, nullptr,
                  nullptr);
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      throw Error("The stream's graph capture was invalidated by an earlier call. End it first.");
+    }
     CUuserObject token = nullptr;
     GPUHEAP_CUDA(cuUserObjectCreate, &token, new Flag(alive_), &mark_dead, 1,
                  CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
@@ -142,27 +145,36 @@ void CudaDriver::destroy_stream(StreamHandle stream) {
 
 // This and `capture_id` run for every block on a stream other than the default. A real handle
 // knows its context, so only the special handles pay for a scope.
+template <class Call>
+auto CudaDriver::on_stream(StreamHandle stream, Call call) {
+  if (stream > kPerThreadStream) [[likely]] {
+    check_not_forked();
+    return call();
+  }
+  const CudaScope scope(context());
+  return call();
+}
+
 StreamId CudaDriver::stream_id(StreamHandle stream) {
-  check_not_forked();
-  std::optional<CudaScope> scope;
-  if (stream <= kPerThreadStream) scope.emplace(context());
-  unsigned long long id = 0;
-  GPUHEAP_CUDA(cuStreamGetId, native(stream), &id);
-  return id;
+  return on_stream(stream, [&] {
+    unsigned long long id = 0;
+    check(api_.cuStreamGetId(native(stream), &id), "cuStreamGetId");
+    return id;
+  });
 }
 
 std::optional<CaptureId> CudaDriver::capture_id(StreamHandle stream) {
   if (stream <= kLegacyStream) return std::nullopt;
-  std::optional<CudaScope> scope;
-  if (stream == kPerThreadStream) scope.emplace(context());
-  CUstreamCaptureStatus status{};
-  GPUHEAP_CUDA(cuStreamIsCapturing, native(stream), &status);
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) [[likely]] {
-    return std::nullopt;
-  }
-  cuuint64_t id = 0;
-  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr, nullptr);
-  return id;
+  return on_stream(stream, [&]() -> std::optional<CaptureId> {
+    CUstreamCaptureStatus status{};
+    check(api_.cuStreamIsCapturing(native(stream), &status), "cuStreamIsCapturing");
+    if (status == CU_STREAM_CAPTURE_STATUS_NONE) [[likely]] {
+      return std::nullopt;
+    }
+    cuuint64_t id = 0;
+    GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr, nullptr);
+    return id;
+  });
 }
 
 std::unique_ptr<CaptureWatch> CudaDriver::watch_capture(StreamHandle capturing_stream) {

@@ -10,6 +10,7 @@
 #include "driver/cuda_api.hpp"
 #include "driver/cuda_driver.hpp"
 #include "driver/host_driver.hpp"
+#include "driver/known_captures.hpp"
 
 namespace gpuheap {
 namespace {
@@ -23,6 +24,7 @@ struct OpenDrivers {
 OpenDrivers& open_drivers = *new OpenDrivers;
 
 void restart_in_child() {
+  for (auto& [device, driver] : open_drivers.cuda) driver.restart_after_fork();
   for (auto& [device, driver] : open_drivers.host) driver.restart_after_fork();
   open_drivers.lock.unlock();
 }
@@ -31,6 +33,10 @@ void restart_in_child() {
     [] { open_drivers.lock.lock(); }, [] { open_drivers.lock.unlock(); }, restart_in_child);
 
 }  // namespace
+
+Driver::Driver(int device) : device_(device), captures_(new KnownCaptures(*this)) {}
+
+void Driver::restart_after_fork() { captures_ = new KnownCaptures(*this); }
 
 int device_count(std::string_view name) {
   if (name == "cuda") return cuda_device_count();

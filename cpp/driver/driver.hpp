@@ -60,9 +60,11 @@ class CaptureWatch {
   virtual bool graph_alive() = 0;  // Until the graph is destroyed and its last launch is done.
 };
 
+class KnownCaptures;
+
 class Driver {
  public:
-  explicit Driver(int device) : device_(device) {}
+  explicit Driver(int device);
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   virtual ~Driver() = default;
@@ -92,7 +94,7 @@ class Driver {
 
   virtual StreamHandle create_stream() = 0;
   virtual void destroy_stream(StreamHandle stream) = 0;  // Its queued work still runs.
-  virtual StreamId stream_id(StreamHandle stream) = 0;
+  virtual StreamId stream_id(StreamHandle stream) = 0;  // Invalidates the stream's capture.
   virtual void call(StreamHandle stream, std::function<void()> function) = 0;
   virtual void synchronize(StreamHandle stream) = 0;
 
@@ -105,9 +107,14 @@ class Driver {
 
   virtual std::optional<CaptureId> capture_id(StreamHandle stream) = 0;
   virtual std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) = 0;
+  KnownCaptures& captures() { return *captures_; }
+
+  // In a forked child: abandons what belongs to the parent's threads.
+  virtual void restart_after_fork();
 
  private:
   int device_;
+  KnownCaptures* captures_;
 };
 
 // Drivers live as long as the process, because blocks are freed after static destructors have run.

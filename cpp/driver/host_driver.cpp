@@ -26,6 +26,7 @@ HostDriver::HostDriver(int device, bool virtual_memory)
     : Driver(device), info_{"host memory", HostMemory::kCapacity, virtual_memory} {}
 
 void HostDriver::restart_after_fork() {
+  Driver::restart_after_fork();
   memory_ = new HostMemory;
   streams_ = new HostStreams;
 }

@@ -19,7 +19,7 @@ class HostDriver final : public Driver {
   long fail_call(long n) { return std::max(calls_until_failure_.exchange(n), 0L); }
 
   // The parent's threads are gone, and its memory file is still the parent's. Both are abandoned.
-  void restart_after_fork();
+  void restart_after_fork() override;
 
   HostStreams& streams() { return *streams_; }
 

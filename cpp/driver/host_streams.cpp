@@ -66,7 +66,7 @@ void HostStreams::destroy(StreamHandle stream) {
 
 StreamId HostStreams::id(StreamHandle stream) {
   const std::lock_guard guard(mutex_);
-  return find(stream)->id;
+  return find_uncaptured(stream)->id;
 }
 
 void HostStreams::call(StreamHandle stream, Function function) {

@@ -27,6 +27,7 @@ Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t s
   const Rollback let_go([&] {
     for (Lane* used : in_use) --used->references;
   });
+  tidy(home);
   const std::size_t alignment = std::max(request.alignment, kMinAlignment);
   const Place place = find_place({home, size, alignment, request.ceiling, request.effort != Effort::Reuse});
   if (!place) return nullptr;
@@ -47,10 +48,17 @@ Place Allocator::find_place(const Placement::Wish& wish) {
   const auto take = [&](Source source) {
     return wish.size <= kLargestTiny ? slabs.take(wish, source) : placement.take(wish, source);
   };
-  if (const Place place = take(Source::Own)) return place;
-  catch_up(&wish.lane);
-  if (const Place place = take(Source::Passed)) return place;
-  return take(Source::Growth);
+  driver_refusal.clear();
+  try {
+    if (const Place place = take(Source::Own)) return place;
+    catch_up(&wish.lane);
+    if (const Place place = take(Source::Passed)) return place;
+    return take(Source::Growth);
+  } catch (const OutOfMemory& refusal) {
+    // Addresses and page tables can run out too, and the same reliefs apply.
+    driver_refusal = refusal.what();
+    return {};
+  }
 }
 
 void Allocator::destroy_block(Block& block) {
@@ -81,7 +89,7 @@ void Allocator::used_on(Block& block, Lane& lane) {
 void Allocator::join_open_captures(Block& block, bool stream_exists) noexcept {
   if (HostFunction::running()) return;
   const auto join = [&](Lane& lane, bool exists) {
-    if (lane.kind == StreamKind::Pooled && timeline.captures_announced()) return;
+    if (lane.kind == StreamKind::Pooled && driver.captures().announced()) return;
     // A driver that cannot answer has lost its context, and the next allocation will say so.
     ignoring_errors([&] {
       if (Lane* graph = timeline.capturing_graph(lane, exists)) used_on(block, *graph);
@@ -94,6 +102,7 @@ void Allocator::join_open_captures(Block& block, bool stream_exists) noexcept {
 void Allocator::park(Block& block) {
   block.state = Block::State::Parked;
   block.waits = block.used_on.size();
+  ++parks_since_catching_up_;
   for (Lane* lane : block.used_on) {
     lane->parked.push_back({block.freed_at, &block});
     // Fencing now keeps later work out of the wait. If it cannot be done, the next poll does it.
@@ -111,7 +120,18 @@ void Allocator::fence_in_batches() {
   if (timeline.several_streams()) timeline.poll(nullptr, Timeline::Reach::Streams);
 }
 
+bool Allocator::sweep_due() const {
+  constexpr std::size_t kLanesBetweenSweeps = 16;
+  return timeline.lanes().size() >= lanes_before_sweep_ + kLanesBetweenSweeps;
+}
+
+void Allocator::tidy(const Lane& taker) {
+  constexpr std::size_t kMostParks = 1024;
+  if (parks_since_catching_up_ >= kMostParks || sweep_due()) catch_up(&taker);
+}
+
 void Allocator::catch_up(const Lane* taker) {
+  parks_since_catching_up_ = 0;
   for (Lane* lane : timeline.lanes()) {
     if (lane->recent != nullptr) destroy_block(*lane->recent);
   }
@@ -130,8 +150,7 @@ void Allocator::catch_up(const Lane* taker) {
       }
     }
   }
-  constexpr std::size_t kLanesBetweenSweeps = 16;
-  if (timeline.lanes().size() < lanes_before_sweep_ + kLanesBetweenSweeps) return;
+  if (!sweep_due()) return;
   views.settle();
   timeline.retire_lanes([&](Lane& lane) { settle(lane); });
   lanes_before_sweep_ = timeline.lanes().size();

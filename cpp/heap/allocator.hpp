@@ -16,9 +16,9 @@ class Allocator {
 
   // Null if the request needs growth that the limit, the device or its effort rules out.
   Block* allocate(const Request& request) {
-    Lane& lane = timeline.lane(request.stream);
+    const auto [found, graph] = timeline.target(request.stream);
+    Lane& lane = *found;
     const std::size_t size = block_size(request.nbytes, request.alignment);
-    Lane* graph = timeline.capturing_graph(lane, /*exists=*/true);
     Block* block = lane.recent;
     if (block != nullptr && block->size == size && graph == nullptr &&
         (block->place.address & (request.alignment - 1)) == 0) [[likely]] {
@@ -58,6 +58,8 @@ class Allocator {
 
   // Returns to their lanes the freed blocks that need wait no longer.
   void catch_up(const Lane* taker);
+  // Does so if bookkeeping piles up in a heap that has room enough never to miss.
+  void tidy(const Lane& taker);
   // Moves all that no work can touch to the device's lane, where it merges and can be released.
   void settle();
 
@@ -72,6 +74,7 @@ class Allocator {
   Placement placement;
   Slabs slabs;
   std::set<Span> private_ranges;
+  std::string driver_refusal;      // Why the latest search failed, if the driver ran short.
   std::size_t detached_bytes = 0;  // Segments that a thread is giving back outside the lock.
 
  private:
@@ -81,10 +84,12 @@ class Allocator {
   void join_open_captures(Block& block, bool stream_exists) noexcept;
   void park(Block& block);
   void fence_in_batches();
+  [[nodiscard]] bool sweep_due() const;
   void settle(Lane& lane);
 
   ObjectPool<Block> records_;
   std::size_t unfenced_bytes_ = 0;
+  std::size_t parks_since_catching_up_ = 0;
   std::size_t lanes_before_sweep_ = 0;
 };
 

@@ -5,8 +5,18 @@
 namespace gpuheap {
 namespace {
 
-bool alike(const Extent& extent, const Extent* neighbour) {
-  return neighbour != nullptr && neighbour->state == extent.state && neighbour->lane == extent.lane;
+// Merged memory takes the later stamp. A stream that keeps reusing one small block would thereby
+// keep a whole idle region next to it from ever reaching another stream.
+bool would_be_spoiled(const Extent& neighbour, const Extent& freed) {
+  constexpr std::size_t kWorthKeeping = 32 * MiB;
+  return neighbour.epoch != kClean && neighbour.epoch < freed.epoch &&
+         neighbour.span.size() >= std::max(kWorthKeeping, 4 * freed.span.size());
+}
+
+bool merges(const Extent& extent, const Extent* neighbour) {
+  return neighbour != nullptr && neighbour->state == extent.state &&
+         neighbour->lane == extent.lane &&
+         (extent.state == Extent::State::Vacant || !would_be_spoiled(*neighbour, extent));
 }
 
 }  // namespace
@@ -83,13 +93,15 @@ void Extents::unindex(Extent& extent) { index_of(extent).erase(extent.indexed); 
 
 void Extents::merge_and_index(Extent& extent) {
   Extent* merged = &extent;
-  if (alike(extent, extent.after)) {
-    unindex(*extent.after);
-    absorb_next(extent);
-  }
-  if (alike(extent, extent.before)) {
-    merged = extent.before;
-    unindex(*merged);
+  for (;;) {
+    if (merges(*merged, merged->after)) {
+      unindex(*merged->after);
+    } else if (merges(*merged, merged->before)) {
+      merged = merged->before;
+      unindex(*merged);
+    } else {
+      break;
+    }
     absorb_next(*merged);
   }
   index(*merged);

@@ -5,8 +5,8 @@
 
 namespace gpuheap {
 
-// The map of home addresses. Each range is tiled by a list of extents in address order. Neighbours
-// that are both vacant, or both free on one lane, are always merged, and stand in a size index.
+// The map of home addresses. Each range is tiled by a list of extents in address order. Vacant
+// and free extents stand in a size index, merged with neighbours of the same state and lane.
 // This is bookkeeping only: it never calls the driver, and cannot fail.
 class Extents {
  public:

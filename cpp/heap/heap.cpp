@@ -74,12 +74,9 @@ bool Heap::used_on(Address address, const StreamRef& stream) {
   Allocator& allocator = open_allocator();
   Block* block = allocator.find_live(address);
   if (block == nullptr) return false;
-  Lane& lane = allocator.timeline.lane(stream);
-  Allocator::used_on(*block, lane);
-  // A borrowed stream cannot be asked at the free whether it captures, so it is asked now.
-  if (Lane* graph = lane.lasts() ? nullptr : allocator.timeline.capturing_graph(lane, true)) {
-    Allocator::used_on(*block, *graph);
-  }
+  const auto [lane, graph] = allocator.timeline.target(stream);
+  Allocator::used_on(*block, *lane);
+  if (graph != nullptr) Allocator::used_on(*block, *graph);
   return true;
 }
 
@@ -98,9 +95,10 @@ std::optional<Span> Heap::find_segment(Address address) {
   return segment_of(*allocator_, *block);
 }
 
-void Heap::introduce_stream(const StreamRef& stream) {
+void Heap::introduce_stream(const StreamRef& lasting_stream) {
   const std::lock_guard guard(lock_);
-  open_allocator().timeline.lane(stream);
+  Allocator& allocator = open_allocator();
+  allocator.tidy(*allocator.timeline.target(lasting_stream).lane);
 }
 
 void Heap::forget_stream(const Driver& driver, StreamHandle stream) noexcept {

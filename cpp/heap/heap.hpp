@@ -59,7 +59,7 @@ class Heap {
   // See `segment_of`. Empty if the address is no live block.
   std::optional<Span> find_segment(Address address);
 
-  void introduce_stream(const StreamRef& stream);
+  void introduce_stream(const StreamRef& lasting_stream);
   void forget_stream(const Driver& driver, StreamHandle stream) noexcept;
   void announce_captures(bool open);
   void set_outside_use(const OutsideUse& use);

@@ -1,5 +1,7 @@
 // What the heap does when memory is short, and the other calls that wait.
 
+#include <utility>
+
 #include "base/error.hpp"
 #include "heap/heap.hpp"
 #include "heap/pressure.hpp"
@@ -18,10 +20,24 @@ void unlocked(std::unique_lock<SpinLock>& lock, Step step) {
 // Polling, not blocking on one fence: any stream may be the first to free enough, and a stalled
 // one must not hold up a request that another can satisfy.
 void pause(std::unique_lock<SpinLock>& lock, Backoff& backoff) {
+  HostFunction::check_none_is_stranded();
   unlocked(lock, [&] {
     const Waiting waiting;
     backoff.pause();
   });
+}
+
+bool graphs_hold_blocks(const Timeline& timeline) {
+  return std::ranges::any_of(timeline.lanes(), [](const Lane* lane) {
+    return lane->graph != nullptr && lane->references > 0 && lane->graph->graph_alive();
+  });
+}
+
+// Freeing a plain segment waits for the device, which would invalidate a capture.
+bool may_release(bool stitching, Driver& driver) { return stitching || !driver.captures().any_open(); }
+
+[[noreturn]] void refuse_to_close() {
+  throw Error("The heap cannot be closed while a stream captures a graph.");
 }
 
 }  // namespace
@@ -65,7 +81,8 @@ bool Heap::retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt
       release_idle_memory(lock);
       if (attempt()) return true;
     }
-    if (last_turn) return false;
+    // Segments that another thread is giving back are room to come.
+    if (last_turn && allocator_->detached_bytes == 0) return false;
   }
 }
 
@@ -73,10 +90,14 @@ void Heap::release_idle_memory(Lock& lock) {
   Allocator& allocator = open_allocator();
   allocator.settle();
   Lane& settled = allocator.timeline.device_lane();
-  if (stitching_) return allocator.backing.release_pages(settled);
-  if (allocator.timeline.capture_open()) return;
+  if (!may_release(stitching_, driver_)) return;
+  if (stitching_) {
+    allocator.views.drop_unused();
+    return allocator.backing.release_pages(settled);
+  }
 
   const std::vector<Region> segments = allocator.backing.detach_segments(settled);
+  if (segments.empty()) return;
   for (const Region& segment : segments) allocator.detached_bytes += segment.span.size();
   std::exception_ptr failure;
   unlocked(lock, [&] {
@@ -125,8 +146,8 @@ bool Heap::try_close() {
   Lock lock(lock_);
   if (allocator_ == nullptr) return true;
   abandoned_at_ = std::min(abandoned_at_, allocator_->timeline.now());
-  if (closing_ || HostFunction::running() || allocator_->timeline.capture_open() ||
-      !streams_are_done(abandoned_at_)) {
+  if (closing_ || HostFunction::running() || !streams_are_done(abandoned_at_) ||
+      graphs_hold_blocks(allocator_->timeline) || !may_release(stitching_, driver_)) {
     return false;
   }
   release_everything(lock);
@@ -138,13 +159,16 @@ void Heap::close() {
   Lock lock(lock_);
   for (Backoff backoff; closing_;) pause(lock, backoff);
   if (allocator_ == nullptr) return;
-  if (allocator_->timeline.capture_open()) {
-    throw Error("A heap cannot be closed while one of its streams captures a graph.");
-  }
   closing_ = true;
   const Rollback reopen([&] { closing_ = false; });
-  const Epoch goal = allocator_->timeline.now();
-  for (Backoff backoff; !streams_are_done(goal);) pause(lock, backoff);
+  Timeline& timeline = allocator_->timeline;
+  const Epoch goal = timeline.now();
+  // A graph may have been launched on any stream.
+  if (graphs_hold_blocks(timeline)) timeline.device_lane().last_free = goal;
+  for (Backoff backoff; !streams_are_done(goal); pause(lock, backoff)) {
+    if (!timeline.in_flight(goal) && driver_.captures().any_open()) refuse_to_close();
+  }
+  if (!may_release(stitching_, driver_)) refuse_to_close();
   release_everything(lock);
 }
 
@@ -177,6 +201,11 @@ std::string Heap::explain_shortage(std::size_t nbytes, std::size_t ceiling) {
   const bool limit_binds = allowed < total && now.held_bytes + nbytes + kGranule > allowed;
   std::string text = "Out of memory on device " + std::to_string(driver_.device()) +
                      ": asked for " + format_size(nbytes) + ", and ";
+  std::string refusal;
+  if (const std::lock_guard guard(lock_); allocator_ != nullptr) {
+    refusal = std::exchange(allocator_->driver_refusal, {});
+  }
+  if (!refusal.empty()) return text + "the driver ran short. " + refusal;
   if (limit_binds) {
     text += format_size(allowed - std::min(allowed, now.live_bytes)) + " is free under the " +
             format_size(allowed) + " limit. ";

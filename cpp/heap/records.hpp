@@ -144,8 +144,7 @@ struct Lane {
   Epoch passed = kClean;
   std::deque<PendingFence> fences;
   bool was_capturing = false;        // When it was last asked for a fence.
-  std::optional<CaptureId> capture;  // The latest one seen on it.
-  std::unique_ptr<CaptureWatch> graph;
+  std::shared_ptr<CaptureWatch> graph;
 
   PerArena<SizeIndex> free;
   std::array<std::list<Slab*>, kLargestTiny / kMinAlignment> open_slabs;

@@ -50,6 +50,15 @@ void destroy(Heap* heap) noexcept {
   });
 }
 
+void destroy_stream(Driver& driver, StreamHandle stream) {
+  {
+    const std::lock_guard guard(registry.lock);
+    for (Heap* heap : registry.heaps) heap->forget_stream(driver, stream);
+  }
+  driver.captures().remove_stream(stream);  // Its heap may be closed by now.
+  driver.destroy_stream(stream);
+}
+
 }  // namespace
 
 std::shared_ptr<Heap> create_heap(Driver& driver, const HeapOptions& options) {
@@ -80,19 +89,13 @@ void configure_shared_heaps(const HeapOptions& options) {
 
 OwnedStream::OwnedStream(Heap& heap) : driver_(heap.driver()), handle_(driver_.create_stream()) {
   // Known from the start, so that a capture on it is seen even if it never allocates.
-  Rollback discard([&] { driver_.destroy_stream(handle_); });
+  Rollback discard([&] { destroy_stream(driver_, handle_); });
   heap.introduce_stream(ref());
   discard.dismiss();
 }
 
 OwnedStream::~OwnedStream() {
-  HostFunction::run_outside([driver = &driver_, handle = handle_] {
-    {
-      const std::lock_guard guard(registry.lock);
-      for (Heap* heap : registry.heaps) heap->forget_stream(*driver, handle);
-    }
-    driver->destroy_stream(handle);
-  });
+  HostFunction::run_outside([&driver = driver_, handle = handle_] { destroy_stream(driver, handle); });
 }
 
 }  // namespace gpuheap

@@ -17,21 +17,44 @@ Timeline::Timeline(Driver& driver) : driver_(driver) {
   default_.device = device_.device = &device_;
 }
 
-Lane& Timeline::look_up(const StreamRef& stream) {
+Timeline::Target Timeline::look_up(const StreamRef& stream) {
   Driver& driver = stream.driver != nullptr ? *stream.driver : driver_;
-  if (stream.kind == StreamKind::Device) return device_lane_of(driver);
+  if (stream.kind == StreamKind::Device) return {&device_lane_of(driver), nullptr};
   if (stream.kind == StreamKind::Pooled) default_.kind = StreamKind::Pooled;
-  if (stream.handle <= kLegacyStream && &driver == &driver_) return default_;
+  if (stream.handle <= kLegacyStream && &driver == &driver_) return {&default_, nullptr};
 
-  const StreamId id = driver.stream_id(stream.handle);
-  if (last_found_ == nullptr || id != last_id_ || last_found_->driver != &driver) {
-    last_found_ = &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed,
-                       stream.handle);
-    last_id_ = id;
-  }
+  Lane* graph = capturing_graph(driver, stream.handle);
+  if (Lane* known = find_lasting(driver, stream.handle)) return {known, graph};
   // Another thread cannot name this thread's stream, whatever the caller promises.
-  if (stream.handle != kPerThreadStream) last_found_->kind = std::max(last_found_->kind, stream.kind);
-  return *last_found_;
+  if (stream.kind != StreamKind::Borrowed && stream.handle != kPerThreadStream) {
+    return {&add_lasting(driver, stream), graph};
+  }
+  // A capturing stream cannot be asked which one it is, so it counts as any.
+  return {graph != nullptr ? &device_lane_of(driver) : &borrowed(driver, stream.handle), graph};
+}
+
+Lane* Timeline::find_lasting(const Driver& driver, StreamHandle stream) {
+  if (last_lasting_->stream == stream && last_lasting_->driver == &driver) return last_lasting_;
+  const auto found = lasting_.find({&driver, stream});
+  return found == lasting_.end() ? nullptr : last_lasting_ = found->second;
+}
+
+Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
+  const Key key{&driver, StreamKind::Lasting, ++lasting_lanes_made_};
+  Lane& lane = add(key, driver, stream.kind, stream.handle);
+  lasting_[{&driver, stream.handle}] = &lane;
+  driver.captures().add_stream(stream.handle);
+  return lane;
+}
+
+// The handle may have named another stream before, so the lane goes by the id.
+Lane& Timeline::borrowed(Driver& driver, StreamHandle stream) {
+  const StreamId id = driver.stream_id(stream);
+  if (last_borrowed_ == nullptr || id != last_borrowed_id_ || last_borrowed_->driver != &driver) {
+    last_borrowed_ = &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
+    last_borrowed_id_ = id;
+  }
+  return *last_borrowed_;
 }
 
 Lane& Timeline::add(Key key, Driver& driver, StreamKind kind, StreamHandle stream) {
@@ -52,28 +75,16 @@ Lane& Timeline::device_lane_of(Driver& driver) {
   return add({&driver, StreamKind::Device, 0}, driver, StreamKind::Device, kDefaultStream);
 }
 
-Lane* Timeline::find_capturing_graph(Lane& lane, bool exists) {
-  if (lane.kind >= StreamKind::Device) return nullptr;
-  const bool can_ask = exists || lane.lasts();
-  if (can_ask) lane.capture = lane.driver->capture_id(lane.stream);
-  if (!lane.capture) [[likely]] {
-    return nullptr;
-  }
-  const Key key{lane.driver, StreamKind::Graph, *lane.capture};
-  if (const auto known = others_.find(key); known != others_.end()) {
-    return can_ask || known->second.graph->capturing() ? &known->second : nullptr;
-  }
-  if (!can_ask) return nullptr;
-  std::unique_ptr<CaptureWatch> watch = lane.driver->watch_capture(lane.stream);
-  Lane& graph = add(key, *lane.driver, StreamKind::Graph, kDefaultStream);
-  graph.graph = std::move(watch);
-  return &graph;
+Lane& Timeline::graph_lane(Driver& driver, const KnownCaptures::Capture& capture) {
+  Lane& lane = add({&driver, StreamKind::Graph, capture.id}, driver, StreamKind::Graph, kDefaultStream);
+  lane.graph = capture.watch;
+  return lane;
 }
 
 // PyTorch never moves memory between streams, and programs lean on that: they use a tensor on a
 // second stream with no `record_stream`, and only make the first stream wait before it allocates
-// again. So memory leaves one of its streams only when all of them, the taker aside, have passed
-// the free. A capturing stream runs nothing new, so its last fence is all there is to wait for.
+// again. So memory leaves one of its streams only when all that the heap knows, the taker
+// aside, have passed the free. A capturing stream runs nothing new, so its last fence is all there is to wait for.
 Epoch Timeline::horizon(const Lane& owner, const Lane* taker) const {
   if (&owner == taker) return kForever;
   Epoch horizon = done(owner);
@@ -103,14 +114,16 @@ void Timeline::poll(const Lane* taker, Reach reach) {
     if (covered(*lane, wanted)) continue;
     if (lane->lasts()) {
       fence(*lane);
-    } else if (reach == Reach::Device && !covered(*lane->device, wanted) && !capture_open()) {
+    } else if (reach == Reach::Device && !covered(*lane->device, wanted) &&
+               !lane->driver->captures().any_open()) {
       fence(*lane->device);
     }
   }
 }
 
 void Timeline::fence(Lane& lane) {
-  if (lane.lasts() && lane.driver->idle(lane.stream)) {
+  // Asking is quicker than a fence, but invalidates a capture that begins at that moment.
+  if (lane.lasts() && !lane.driver->captures().announced() && lane.driver->idle(lane.stream)) {
     lane.fences.clear();
     lane.passed = now_++;
     lane.was_capturing = false;
@@ -138,8 +151,12 @@ bool Timeline::covered(const Lane& lane, Epoch epoch) {
 }
 
 bool Timeline::in_flight(Epoch goal) const {
-  return std::ranges::any_of(
-      lanes_, [&](const Lane* lane) { return !lane->fences.empty() && done(*lane) < goal; });
+  return std::ranges::any_of(lanes_, [&](const Lane* lane) {
+    // A destroyed stream has a last fence whether or not any memory waits for it.
+    const bool awaited = lane->kind != StreamKind::Borrowed || !lane->parked.empty() ||
+                         done(*lane) < lane->last_free;
+    return awaited && !lane->fences.empty() && done(*lane) < goal;
+  });
 }
 
 void Timeline::announce_captures(bool open) {
@@ -149,23 +166,16 @@ void Timeline::announce_captures(bool open) {
       if (lane->kind == StreamKind::Pooled) ignoring_errors([&] { fence(*lane); });
     }
   }
-  announced_captures_ += open ? 1 : -1;
-}
-
-bool Timeline::capture_open() {
-  return captures_announced() || std::ranges::any_of(lanes_, [](const Lane* lane) {
-           if (lane->graph != nullptr) return lane->graph->capturing();
-           return lane->lasts() && lane->driver->capture_id(lane->stream).has_value();
-         });
+  driver_.captures().announce(open);
 }
 
 void Timeline::forget(const Driver& driver, StreamHandle stream) {
-  const auto found = std::ranges::find_if(lanes_, [&](const Lane* lane) {
-    return lane->lasts() && lane->driver == &driver && lane->stream == stream;
-  });
-  if (found == lanes_.end()) return;
-  Lane& lane = **found;
+  const auto entry = lasting_.extract({&driver, stream});
+  if (entry.empty()) return;
+  Lane& lane = *entry.mapped();
   lane.kind = StreamKind::Borrowed;
+  lane.driver->captures().remove_stream(stream);
+  last_lasting_ = &default_;
   // No work can follow this fence, so it covers the frees still to come as well. Without it,
   // fences over the device take over.
   if (std::unique_ptr<Fence> last = lane.driver->fence(stream)) {
@@ -183,7 +193,7 @@ void Timeline::retire_lanes(const std::function<void(Lane&)>& hand_over) {
     if (!finished || lane.references > 0) continue;
     hand_over(lane);
     std::erase(lanes_, &lane);
-    if (last_found_ == &lane) last_found_ = nullptr;
+    if (last_borrowed_ == &lane) last_borrowed_ = nullptr;
     others_.erase(entry);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "driver/known_captures.hpp"
 #include "heap/request.hpp"
 
 namespace gpuheap {
@@ -18,10 +19,16 @@ class Timeline {
 
   explicit Timeline(Driver& driver);
 
-  Lane& lane(const StreamRef& stream) {
+  // The lanes that work on a stream goes to: its own and, during a capture, the graph's.
+  struct Target {
+    Lane* lane;
+    Lane* graph;
+  };
+
+  Target target(const StreamRef& stream) {
     if (stream.handle <= kLegacyStream && stream.driver == nullptr &&
         stream.kind <= default_.kind) [[likely]] {
-      return default_;
+      return {&default_, nullptr};
     }
     return look_up(stream);
   }
@@ -34,7 +41,10 @@ class Timeline {
   // The graph that is being captured from `lane`, or null. A borrowed stream is asked only if the
   // caller vouches that it still exists.
   Lane* capturing_graph(Lane& lane, bool exists) {
-    return &lane == &default_ ? nullptr : find_capturing_graph(lane, exists);
+    if (lane.stream <= kLegacyStream) return nullptr;
+    if (exists || lane.lasts()) return capturing_graph(*lane.driver, lane.stream);
+    const auto open = lane.driver->captures().open_on(lane.stream);
+    return open ? &graph_lane(*lane.driver, *open) : nullptr;
   }
 
   [[nodiscard]] Epoch now() const { return now_; }
@@ -53,8 +63,6 @@ class Timeline {
 
   // A library announces that it may capture from here on, or no longer.
   void announce_captures(bool open);
-  [[nodiscard]] bool captures_announced() const { return announced_captures_ > 0; }
-  [[nodiscard]] bool capture_open();
 
   // The last call that may name a lasting stream.
   void forget(const Driver& driver, StreamHandle stream);
@@ -66,10 +74,17 @@ class Timeline {
  private:
   using Key = std::tuple<const Driver*, StreamKind, std::uint64_t>;
 
-  Lane& look_up(const StreamRef& stream);
+  Target look_up(const StreamRef& stream);
+  Lane* find_lasting(const Driver& driver, StreamHandle stream);
+  Lane& add_lasting(Driver& driver, const StreamRef& stream);
+  Lane& borrowed(Driver& driver, StreamHandle stream);
   Lane& add(Key key, Driver& driver, StreamKind kind, StreamHandle stream);
   Lane& device_lane_of(Driver& driver);
-  Lane* find_capturing_graph(Lane& lane, bool exists);
+  Lane& graph_lane(Driver& driver, const KnownCaptures::Capture& capture);
+  Lane* capturing_graph(Driver& driver, StreamHandle stream) {
+    const std::optional<CaptureId> id = driver.capture_id(stream);
+    return id ? &graph_lane(driver, driver.captures().follow(stream, *id)) : nullptr;
+  }
   static void collect_fences(Lane& lane);
   static bool covered(const Lane& lane, Epoch epoch);
 
@@ -78,10 +93,12 @@ class Timeline {
   Lane device_;
   std::map<Key, Lane> others_;
   std::vector<Lane*> lanes_{&default_, &device_};
-  Lane* last_found_ = nullptr;
-  StreamId last_id_ = 0;
+  std::map<std::pair<const Driver*, StreamHandle>, Lane*> lasting_;
+  Lane* last_lasting_ = &default_;
+  Lane* last_borrowed_ = nullptr;
+  StreamId last_borrowed_id_ = 0;
+  std::uint64_t lasting_lanes_made_ = 0;
   Epoch now_ = kClean + 1;
-  int announced_captures_ = 0;
 };
 
 }  // namespace gpuheap

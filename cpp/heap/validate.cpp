@@ -55,7 +55,8 @@ class Validator {
   }
 
   void check_indexed(const Extent& extent) {
-    expect(extent.before->state != extent.state || extent.before->lane != extent.lane,
+    expect(extent.before->state != extent.state || extent.before->lane != extent.lane ||
+               (extent.state == Extent::State::Free && extent.before->epoch != extent.epoch),
            "like neighbours are merged");
     const bool free = extent.state == Extent::State::Free;
     const SizeIndex& index =

@@ -84,6 +84,13 @@ void Views::settle() {
   }
 }
 
+void Views::drop_unused() {
+  for (auto next = idle_.begin(); next != idle_.end();) {
+    View& view = **next++;
+    if (unused(view)) drop(view);
+  }
+}
+
 void Views::drop_all() {
   while (!cache_.empty()) drop(cache_.begin()->second);
 }

@@ -25,6 +25,7 @@ class Views {
   void drop_views_of(std::span<const Span> doomed);
   // Lets go of the lanes that are done with their idle views.
   void settle();
+  void drop_unused();
   void drop_all();
 
   [[nodiscard]] const std::map<std::vector<Span>, View>& all() const { return cache_; }

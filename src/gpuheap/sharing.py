@@ -12,6 +12,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from gpuheap.heaps import Heap
 _PAGES_A_MESSAGE = 64
 _MESSAGE_BYTES = 1 << 16
 _PATIENCE_SECONDS = 120
+_SECONDS_TO_ASK = 10
 
 
 class Ticket(NamedTuple):
@@ -103,20 +105,24 @@ class _Server:
 
     def _serve(self) -> None:
         while True:
-            # A receiver that dies or sends nonsense must not stop the service to the others.
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            try:
                 connection, _ = self._listener.accept()
-                with connection, contextlib.ExitStack() as opened:
-                    try:
-                        self._answer(connection, opened)
-                    except Error as error:
-                        connection.send(json.dumps({"error": str(error)}).encode())
+            except OSError:
+                time.sleep(0.1)  # Out of descriptors, perhaps not for long.
+                continue
+            # A receiver that dies or sends nonsense must not stop the service to the others.
+            trouble = contextlib.suppress(OSError, ValueError, TypeError, KeyError)
+            with trouble, connection, contextlib.ExitStack() as opened:
+                try:
+                    self._answer(connection, opened)
+                except Error as error:
+                    connection.send(json.dumps({"error": str(error)}).encode())
 
     def _answer(self, connection: socket.socket, opened: contextlib.ExitStack) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         if struct.unpack("=iII", credentials)[1] not in (os.geteuid(), 0):
             raise Error("It belongs to another user.")
-        connection.settimeout(_PATIENCE_SECONDS)
+        connection.settimeout(_SECONDS_TO_ASK)
         _, secret, heap_key, address, first = json.loads(connection.recv(_MESSAGE_BYTES))
         if not hmac.compare_digest(secret, self.secret):
             raise Error("The ticket is not one of its own.")

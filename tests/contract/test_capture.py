@@ -58,9 +58,33 @@ def test_growth_pressure_and_trimming_leave_a_capture_valid(device, stitch):
     heap.trim()
     with pytest.raises(gpuheap.OutOfMemoryError):
         heap.alloc(56 * MiB)
-    with pytest.raises(gpuheap.Error, match="captures"):
+    with pytest.raises(gpuheap.Error, match="captures a graph"):
         heap.close()
     device.end_capture(stream)()
 
     device.driver.destroy_stream(stream)
     assert held_after_trim(heap) == inside.nbytes
+
+
+def test_heap_leaves_alone_a_capture_that_only_another_heap_has_seen(device, heap, stream):
+    other, gone = device.heap(), device.driver.create_stream()
+    other.alloc(8 * MiB, stream=gone).free()
+    device.driver.destroy_stream(gone)
+    device.begin_capture(stream)
+    heap.alloc(MiB, stream=stream).free()
+    assert held_after_trim(other) == 8 * MiB
+    device.end_capture(stream)()
+    assert held_after_trim(other) == 0
+
+
+def test_graph_keeps_its_blocks_when_their_heap_is_collected(device):
+    owner = gpuheap.Heap(driver=device.name)
+    stream = owner.stream()
+    device.begin_capture(stream)
+    ptr = owner.alloc(MiB, stream=stream).ptr
+    destroy_graph = device.end_capture(stream)
+    del owner
+    device.fill_at(ptr, 1, 3, stream)
+    stream.synchronize()
+    assert device.read(ptr, 1) == b"\3"
+    destroy_graph()

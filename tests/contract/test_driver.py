@@ -158,7 +158,8 @@ def test_capture_is_seen_and_survives_every_other_call(device, driver, stream):
     eventually(lambda: not watch.graph_alive())
 
 
-def test_device_fence_invalidates_a_capture(device):
+@pytest.mark.parametrize("call", ["fence_device()", "stream_id(stream)"])
+def test_two_calls_invalidate_a_capture(device, call):
     result = python(
         """
         import contextlib, sys, gpuheap
@@ -167,11 +168,12 @@ def test_device_fence_invalidates_a_capture(device):
         stream = device.driver.create_stream()
         device.begin_capture(stream)
         with contextlib.suppress(gpuheap.Error):
-            device.driver.fence_device()
+            eval("device.driver." + sys.argv[2])
         print("ending")
         device.end_capture(stream)
         """,
         device.name,
+        call,
     )
     assert (result.stdout, result.returncode) == ("ending\n", 1)
 

@@ -51,6 +51,40 @@ def test_exit_does_not_wait_for_a_stalled_stream(device):  # H9
     assert output_of(program, device.name, timeout=30) == "done"
 
 
+def test_finalizer_cannot_hang_on_a_function_that_shutdown_stranded(device):
+    program = """
+        import sys, threading, gpuheap
+
+        class Owner:
+            def __del__(self):
+                self.heap.close()
+
+        owner = Owner()
+        owner.heap = gpuheap.Heap(driver=sys.argv[1])
+        stream, running = owner.heap.stream(), threading.Event()
+        owner.block = owner.heap.alloc(100, stream=stream)
+        stream.call(eval("lambda: (running.set(), never.wait(100))",
+                         dict(running=running, never=threading.Event())))
+        running.wait()
+    """
+    result = python(program, device.name, timeout=30)
+    assert result.returncode == 0
+    assert "Python is shutting down" in result.stderr
+
+
+def test_shortage_of_addresses_is_relieved_and_explained():
+    program = """
+        import resource, gpuheap
+        heap = gpuheap.Heap(driver="host")
+        heap.on_pressure(lambda nbytes: print("asked"))
+        resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+        heap.alloc("4MiB")
+    """
+    result = python(program)
+    assert result.stdout == "asked\n"
+    assert "ulimit -v" in result.stderr
+
+
 @pytest.mark.parametrize("kind", ["gpuheap.heap", "gpuheap.Heap"])
 def test_forked_child_leaves_the_parents_data_alone(device, kind):  # H9
     program = f"""

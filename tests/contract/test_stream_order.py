@@ -3,6 +3,7 @@
 import gc
 import threading
 
+import numpy
 import pytest
 
 import gpuheap
@@ -127,7 +128,7 @@ def test_view_is_not_evicted_under_queued_work(device, heap):  # H6
     with heap.alloc(4 * MiB, stream=busy) as stitched:
         device.fill(stitched, 1, busy)
 
-    # Blocks of every even size from 200 holes need more views than the cache keeps.
+    # Blocks of every even size from 280 holes need more views than the cache keeps.
     survivors = [heap.alloc(2 * MiB, stream=idle) for _ in range(560)][1::2]
     before = heap.stats().mapping_calls
     for pages in range(2, 281):
@@ -236,3 +237,31 @@ def test_close_waits_for_work_on_live_blocks(device, heap):
     latch.release()
     closing.result(PATIENCE)
     stream.synchronize()
+
+
+def test_one_busy_block_does_not_keep_idle_memory_from_other_streams(device, heap):
+    busy, other = heap.stream(), heap.stream()
+    heap.alloc(500 * MiB, stream=busy).free()
+    heap.alloc(4 * MiB, stream=other).free()
+    device.latch(busy)
+    heap.alloc(2 * MiB, stream=busy).free()
+    with heap.alloc(400 * MiB, stream=other):
+        assert heap.stats().held_bytes == 500 * MiB
+
+
+def test_trim_does_not_wait_for_a_dropped_stream_without_memory(device, heap):
+    stream = heap.stream()
+    device.latch(stream)
+    del stream
+    heap.alloc(MiB).free()
+    heap.trim()
+    assert heap.stats().held_bytes == 0
+
+
+def test_free_never_asks_about_a_bare_handle(host):
+    heap, handle = host.heap(), host.driver.create_stream()
+    block = heap.alloc(MiB, stream=numpy.uint64(handle))
+    host.driver.destroy_stream(handle)
+    host.driver.fail_call(100)
+    block.free()
+    assert host.driver.fail_call(0) == 100

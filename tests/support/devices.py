@@ -1,5 +1,6 @@
 """Reading, writing, stalling and capturing on either driver, without going through a heap."""
 
+import contextlib
 import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,7 @@ class Device:
         self._failures = []
         self._latches = []
         self._heaps = []
+        self._capturing = {}
 
     def heap(self, **options):
         self._heaps.append(gpuheap.Heap(driver=self.name, **options))
@@ -66,7 +68,19 @@ class Device:
     def holds(self, buffer, value):
         return self.read(buffer.ptr, buffer.nbytes) == bytes([value]) * buffer.nbytes
 
+    def begin_capture(self, stream):
+        self._begin_capture(handle_of(stream))
+        self._capturing[handle_of(stream)] = stream
+
+    def end_capture(self, stream):
+        """Return a function that destroys the graph. Raise if the capture was invalidated."""
+        del self._capturing[handle_of(stream)]
+        return self._end_capture(handle_of(stream))
+
     def finish(self):
+        for stream in list(self._capturing.values()):  # Left open by a test that failed.
+            with contextlib.suppress(AssertionError, gpuheap.Error):
+                self.end_capture(stream)()
         for latch in self._latches:
             latch.release()
         for heap in self._heaps:
@@ -90,12 +104,11 @@ class HostDevice(Device):
     def read(self, ptr, nbytes):
         return ctypes.string_at(ptr, nbytes)
 
-    def begin_capture(self, stream):
-        self.driver.begin_capture(handle_of(stream))
+    def _begin_capture(self, handle):
+        self.driver.begin_capture(handle)
 
-    def end_capture(self, stream):
-        """Return a function that destroys the graph. Raise if the capture was invalidated."""
-        return [self.driver.end_capture(handle_of(stream))].clear
+    def _end_capture(self, handle):
+        return [self.driver.end_capture(handle)].clear
 
 
 class CudaDevice(Device):
@@ -123,11 +136,11 @@ class CudaDevice(Device):
         self._run("cuMemcpyDtoH_v2", out, ptr, nbytes)
         return out.raw
 
-    def begin_capture(self, stream):
+    def _begin_capture(self, handle):
         strictest_mode = 0  # CU_STREAM_CAPTURE_MODE_GLOBAL
-        self._run("cuStreamBeginCapture_v2", handle_of(stream), strictest_mode)
+        self._run("cuStreamBeginCapture_v2", handle, strictest_mode)
 
-    def end_capture(self, stream):
+    def _end_capture(self, handle):
         graph = ctypes.c_void_p()
-        self._run("cuStreamEndCapture", handle_of(stream), ctypes.byref(graph))
+        self._run("cuStreamEndCapture", handle, ctypes.byref(graph))
         return lambda: self._run("cuGraphDestroy", graph)

@@ -8,7 +8,6 @@ storages work as always. The receiver needs gpuheap importable, not installed as
 import functools
 import json
 import os
-import weakref
 from typing import Any
 
 import torch
@@ -57,45 +56,45 @@ def enable() -> None:
     storage_type._new_shared_cuda = staticmethod(_new_shared_cuda)
 
 
-class _Memory:
+class _ReceivedMemory:
     """Lives as long as the storage that PyTorch makes of it."""
 
-    def __init__(self, ptr: int, nbytes: int) -> None:
+    def __init__(
+        self, device: int, block: sharing.SharedBlock, nbytes: int, counter: tuple[bytes, int]
+    ) -> None:
+        self._opener, self._device, self._block, self._counter = os.getpid(), device, block, counter
         self.__cuda_array_interface__ = {
             "version": 2,
-            "data": (ptr, False),
+            "data": (block.ptr, False),
             "shape": (nbytes,),
             "typestr": "|u1",
             "strides": None,
         }
+        _received.add(block.ptr)
+
+    # Not weakref.finalize, which would also run at exit, while the tensor may still be in use.
+    def __del__(self) -> None:
+        if os.getpid() != self._opener:
+            return
+        torch.cuda.synchronize(self._device)
+        _received.discard(self._block.ptr)
+        self._block.close()
+        torch.UntypedStorage._release_ipc_counter_cuda(*self._counter)
 
 
 def _open(
     device: int,
     ticket: sharing.Ticket,
     nbytes: int,
-    offset: int,
+    _offset: int,  # Always 0: a ticket names the block itself.
     counter_file: bytes,
     counter_index: int,
     event: bytes,
     event_needed: bool,
 ) -> Any:
     block = sharing.SharedBlock(ticket, drivers.open_device("cuda", device))
-    memory = _Memory(block.ptr + offset, nbytes)
-    _received.add(block.ptr)
-    weakref.finalize(memory, _close, os.getpid(), device, block, counter_file, counter_index)
+    memory = _ReceivedMemory(device, block, nbytes, (counter_file, counter_index))
     with torch.cuda.device(device):
         if event_needed:
             torch.cuda.Event.from_ipc_handle(device, event).wait()
         return torch.as_tensor(memory, device=torch.device("cuda", device)).untyped_storage()
-
-
-def _close(
-    opener: int, device: int, block: sharing.SharedBlock, counter_file: bytes, counter_index: int
-) -> None:
-    if os.getpid() != opener:
-        return
-    torch.cuda.synchronize(device)
-    _received.discard(block.ptr)
-    block.close()
-    torch.UntypedStorage._release_ipc_counter_cuda(counter_file, counter_index)

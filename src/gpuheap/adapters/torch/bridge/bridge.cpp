@@ -21,7 +21,9 @@ void release(void* ptr);
 class Bridge final : public Forwarder {
  public:
   explicit Bridge(CUDAAllocator& native) : Forwarder(native), native_release_(native_deleter()) {
-    if (native.initialized()) add_devices(c10::cuda::device_count());
+    if (!native.initialized()) return;
+    add_devices(c10::cuda::device_count());
+    assume_peer_access();
   }
 
   void init(int device_count) override {
@@ -267,6 +269,31 @@ class Bridge final : public Forwarder {
   void add_devices(int count) {
     for (int index = device_count_; index < count; device_count_ = ++index) {
       devices_.at(index) = new Device(static_cast<DeviceIndex>(index), native_);
+      check(gpuheapAdapterOnPressure(devices_[index]->heap.get(), this,
+                                     [](void* self) { static_cast<Bridge*>(self)->relieve(); }));
+    }
+  }
+
+  // Native empties the caches of all devices at once.
+  void relieve() {
+    collect_sent_tensors();
+    if (std::ranges::none_of(devices(), &Device::native_in_use)) return;
+    if (std::ranges::any_of(devices(), &Device::may_be_capturing)) return;
+    native_.emptyCache(kNoPool);
+    for (Device* each : devices()) each->count_native();
+  }
+
+  // PyTorch enables peer access once, and may have done so before gpuheap was installed.
+  void assume_peer_access() {
+    for (DeviceIndex owner = 0; owner < device_count_; ++owner) {
+      for (DeviceIndex reader = 0; reader < device_count_; ++reader) {
+        const bool both_in_use =
+ c10::cuda::hasPrimaryContext(owner) && c10::cuda::hasPrimaryContext(reader);
+        if (reader == owner || !both_in_use) continue;
+        int possible = 0;
+        C10_CUDA_CHECK(cudaDeviceCanAccessPeer(&possible, reader, owner));
+        if (possible != 0) check(gpuheapAdapterAllowPeer(device(owner).heap.get(), reader));
+      }
     }
   }
 

@@ -9,6 +9,12 @@
 
 namespace gpuheap::bridge {
 
+// Frees the tensors that were sent to other processes, if their receivers have dropped them.
+inline void collect_sent_tensors() {
+  auto& callbacks = *c10::FreeCudaMemoryCallbacksRegistry();
+  for (const std::string& name : callbacks.Keys()) callbacks.Create(name)->Execute();
+}
+
 // PyTorch's memory on one device. Ordinary tensors come from the heap. Those of a graph or a
 // `MemPool` come from the native allocator, whose pools are what these features are made of.
 //
@@ -30,8 +36,6 @@ class Device {
     check(gpuheapAdapterObserveHeld(heap.get(), this, [](void* self, auto* memory, int taken) {
       static_cast<Device*>(self)->held_changed(*memory, taken != 0);
     }));
-    check(gpuheapAdapterOnPressure(heap.get(), this,
-                                   [](void* self) { static_cast<Device*>(self)->relieve(); }));
     count_native();
   }
 
@@ -88,6 +92,7 @@ class Device {
   }
 
   [[nodiscard]] bool native_in_use() const { return native_held_ > 0; }
+  [[nodiscard]] bool may_be_capturing() const { return open_pools_ > 0; }
 
   void open_pool(MempoolId_t pool, Filter filter) {
     poll_native_events();
@@ -132,7 +137,7 @@ class Device {
 
   [[nodiscard]] double fraction() const { return fraction_; }
   void set_fraction(double fraction) {
-    fraction_ = fraction;
+    fraction_ = native_share_ = fraction;
     ceiling_ = static_cast<size_t>(fraction * static_cast<double>(total_bytes_));
   }
 
@@ -198,7 +203,8 @@ class Device {
       share = static_cast<double>(allowed(state) - std::min(allowed(state), ours)) /
               static_cast<double>(total_bytes_);
     }
-    native_.setMemoryFraction(share, index_);
+    // Native takes no lock for this, so it is not disturbed without need.
+    if (native_share_.exchange(share) != share) native_.setMemoryFraction(share, index_);
   }
 
   [[nodiscard]] bool crowds_out(size_t nbytes) const {
@@ -233,19 +239,6 @@ class Device {
     return text + ". Use a smaller batch, or keep fewer tensors alive.";
   }
 
-  // Tensors sent to other processes are freed here, once their receivers have dropped them.
-  static void collect_sent_tensors() {
-    auto& callbacks = *c10::FreeCudaMemoryCallbacksRegistry();
-    for (const std::string& name : callbacks.Keys()) callbacks.Create(name)->Execute();
-  }
-
-  void relieve() {
-    collect_sent_tensors();
-    if (!native_in_use() || open_pools_ > 0) return;
-    native_.emptyCache(kNoPool);
-    count_native();
-  }
-
   void report(void* ptr, size_t nbytes, bool allocated) {
     const auto [in_use, reserved] = statistics.block_changed(nbytes, allocated);
     const auto size = static_cast<int64_t>(rounded(nbytes));
@@ -276,6 +269,7 @@ class Device {
   size_t total_bytes_;
   bool stitching_;
   std::atomic<double> fraction_;
+  std::atomic<double> native_share_;
   std::atomic<size_t> ceiling_;
 
   std::mutex pools_mutex_;
