@@ -25,7 +25,7 @@ demo: .venv/installed
 	$(BIN)/gpuheap replay --driver $$($(BIN)/python -c '$(DEMO_DRIVER)') $(DEMO_TRACE)
 
 test: .venv/installed
-	$(BIN)/pytest -n auto -m 'not whole_gpu' $(PYTEST_FLAGS)
+	$(BIN)/pytest -n auto -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
 
 # Needs doctest's header: `apt-get install doctest-dev`.
 test-cpp: .venv/installed
@@ -37,7 +37,7 @@ test-cpp: .venv/installed
 	done
 
 # Compiles the bridge against the oldest and the newest PyTorch that it knows. It downloads both.
-test-bridge-build: .venv/installed
+test-bridge-build: .venv/installed .venv/linters
 	$(BIN)/python tools/check_bridge.py build/pytorch
 
 test-gpu: $(SITE)/installed
@@ -53,7 +53,6 @@ lint: .venv/installed .venv/linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest gpuheap._core --allowlist tools/stubtest_allowlist.txt
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	find cpp -name '*.cpp' | xargs -P $$(nproc) -n 4 $(BIN)/clang-tidy --quiet -p build/editable

@@ -52,7 +52,8 @@ double time_gpuheap(std::span<const Step> steps, int repeats, cudaStream_t strea
 double time_pytorch(std::span<const Step> steps, int repeats, cudaStream_t stream) {
   auto& allocator = *c10::cuda::CUDACachingAllocator::get();
   return nanoseconds_a_pair(
-      steps, repeats, [&](size_t nbytes) { return allocator.raw_alloc_with_stream(nbytes, stream); },
+      steps, repeats,
+      [&](size_t nbytes) { return allocator.raw_alloc_with_stream(nbytes, stream); },
       [&](void* ptr) { allocator.raw_delete(ptr); });
 }
 
@@ -66,14 +67,16 @@ double time_malloc_async(std::span<const Step> steps, int repeats, cudaStream_t 
     cudaMallocAsync(&ptr, nbytes, stream);
     return ptr;
   };
-  return nanoseconds_a_pair(steps, repeats, allocate, [&](void* ptr) { cudaFreeAsync(ptr, stream); });
+  return nanoseconds_a_pair(steps, repeats, allocate,
+                            [&](void* ptr) { cudaFreeAsync(ptr, stream); });
 }
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] double time_steps(const char* allocator, const Step* steps,
-                                                            size_t count, int repeats,
-                                                            cudaStream_t stream, bool pooled) {
+extern "C" [[gnu::visibility("default")]] double time_steps(const char* allocator,
+                                                            const Step* steps, size_t count,
+                                                            int repeats, cudaStream_t stream,
+                                                            bool pooled) {
   const std::string_view name = allocator;
   if (name == "gpuheap") return time_gpuheap({steps, count}, repeats, stream, pooled);
   if (name == "PyTorch") return time_pytorch({steps, count}, repeats, stream);

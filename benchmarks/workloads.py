@@ -63,7 +63,7 @@ def resnet_multiscale() -> None:
 
 
 def distillation() -> None:
-    """Three streams: one prefetches batches, one runs a teacher, and the default trains a student."""
+    """Three streams: one prefetches batches, one runs a teacher, and one trains a student."""
     teacher, student = encoder(width=1024, layers=12).eval(), encoder(width=1024, layers=4)
     main, teaching, copying = torch.cuda.current_stream(), *_side_streams()
     data = torch.randn(48 * 1024, 1024, device="cpu", dtype=torch.bfloat16).pin_memory()

@@ -51,9 +51,8 @@ void HostFunction::check_none_is_stranded() {
 
 void HostFunction::run_outside(std::function<void()> cleanup) noexcept {
   if (!running()) return ignoring_errors(cleanup);
-  ignoring_errors([&] {
-    std::thread([cleanup = std::move(cleanup)] { ignoring_errors(cleanup); }).detach();
-  });
+  ignoring_errors(
+      [&] { std::thread([cleanup = std::move(cleanup)] { ignoring_errors(cleanup); }).detach(); });
 }
 
 }  // namespace gpuheap

@@ -9,7 +9,7 @@
 namespace gpuheap {
 
 struct InterpreterLock {
-  void* (*release)();       // Returns null if this thread does not hold the lock.
+  void* (*release)();        // Returns null if this thread does not hold the lock.
   void (*reacquire)(void*);  // Takes what `release` returned.
   bool (*shutting_down)();
 };

@@ -19,7 +19,9 @@ inline constexpr std::size_t GiB = 1024 * MiB;
 inline constexpr std::size_t kUnlimited = std::size_t{1} << 62;
 
 // `unit` is a power of two.
-constexpr std::size_t round_down(std::size_t value, std::size_t unit) { return value & ~(unit - 1); }
+constexpr std::size_t round_down(std::size_t value, std::size_t unit) {
+  return value & ~(unit - 1);
+}
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
   return round_down(value + unit - 1, unit);
 }

@@ -4,7 +4,8 @@
 namespace gpuheap::bindings {
 namespace {
 
-// Another library's stream exists for as long as its object is held. A bare handle promises nothing.
+// Another library's stream exists for as long as its object is held. A bare handle promises
+// nothing.
 bool owns(nb::handle object, const StreamRef& stream) {
   return stream.kind == StreamKind::Borrowed && stream.handle > kPerThreadStream &&
          PyIndex_Check(object.ptr()) == 0;
@@ -77,9 +78,9 @@ nb::object allocate(const HeapHandle& self, nb::handle nbytes, nb::handle stream
   }
   const Request request{to_size(nbytes), to_stream(*self.heap, stream), to_size(align)};
   if (request.stream.driver != nullptr && request.stream.driver != &self.heap->driver()) {
-    throw InvalidArgument("The stream belongs to device " +
-                          std::to_string(request.stream.driver->device()) + ", and the heap to device " +
-                          std::to_string(self.heap->driver().device()) + ".");
+    throw InvalidArgument(
+        "The stream belongs to device " + std::to_string(request.stream.driver->device()) +
+        ", and the heap to device " + std::to_string(self.heap->driver().device()) + ".");
   }
   static const nb::handle type = nb::type<Buffer>();
   nb::object buffer = nb::inst_alloc(type);

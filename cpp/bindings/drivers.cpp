@@ -50,8 +50,10 @@ void bind_stream_calls(nb::class_<Driver>& driver_class) {
   driver_class.def("create_stream", &Driver::create_stream)
       .def("destroy_stream", &Driver::destroy_stream)
       .def("stream_id", &Driver::stream_id)
-      .def("call", [](Driver& self, StreamHandle stream, nb::handle function,
-                      const nb::list& failures) { queue_callable(self, stream, function, failures); })
+      .def("call",
+           [](Driver& self, StreamHandle stream, nb::handle function, const nb::list& failures) {
+             queue_callable(self, stream, function, failures);
+           })
       .def("synchronize", &Driver::synchronize, MayWait())
       .def("idle", &Driver::idle)
       .def("fence", &Driver::fence)
@@ -83,8 +85,9 @@ void bind_drivers(nb::module_& module) {
       .def("fail_call", &HostDriver::fail_call)
       .def("begin_capture",
            [](HostDriver& self, StreamHandle stream) { self.streams().begin_capture(stream); })
-      .def("end_capture",
-           [](HostDriver& self, StreamHandle stream) { return self.streams().end_capture(stream); });
+      .def("end_capture", [](HostDriver& self, StreamHandle stream) {
+        return self.streams().end_capture(stream);
+      });
 
   module.def("open_driver", &open_driver, nb::rv_policy::reference);
   module.def("device_count", &device_count);

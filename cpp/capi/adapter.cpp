@@ -48,11 +48,12 @@ int gpuheapAdapterAllocate(gpuheapHeap* heap, const gpuheapAdapterRequest* reque
   static_assert(static_cast<Effort>(GPUHEAP_REUSE) == Effort::Reuse &&
                 static_cast<Effort>(GPUHEAP_PRESSURE) == Effort::Pressure);
   return guarded([&] {
-    *ptr = pointer_to(unwrap(heap).try_allocate({.nbytes = request->nbytes,
-                                                 .stream = stream_for(unwrap(heap), request->stream),
-                                                 .alignment = request->alignment,
-                                                 .effort = static_cast<Effort>(request->effort),
-                                                 .ceiling = request->ceiling}));
+    *ptr =
+        pointer_to(unwrap(heap).try_allocate({.nbytes = request->nbytes,
+                                              .stream = stream_for(unwrap(heap), request->stream),
+                                              .alignment = request->alignment,
+                                              .effort = static_cast<Effort>(request->effort),
+                                              .ceiling = request->ceiling}));
   });
 }
 

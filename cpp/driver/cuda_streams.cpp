@@ -172,7 +172,8 @@ std::optional<CaptureId> CudaDriver::capture_id(StreamHandle stream) {
       return std::nullopt;
     }
     cuuint64_t id = 0;
-    GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr, nullptr);
+    GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr,
+                 nullptr);
     return id;
   });
 }

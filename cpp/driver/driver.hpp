@@ -94,7 +94,7 @@ class Driver {
 
   virtual StreamHandle create_stream() = 0;
   virtual void destroy_stream(StreamHandle stream) = 0;  // Its queued work still runs.
-  virtual StreamId stream_id(StreamHandle stream) = 0;  // Invalidates the stream's capture.
+  virtual StreamId stream_id(StreamHandle stream) = 0;   // Invalidates the stream's capture.
   virtual void call(StreamHandle stream, std::function<void()> function) = 0;
   virtual void synchronize(StreamHandle stream) = 0;
 

@@ -100,7 +100,8 @@ void HostMemory::release_page(Page page) {
   const auto [place, imported, mappings] = stored(page);
   require(mappings == 0, "a page must be unmapped everywhere before it is released");
   if (imported) {
-    const auto file = std::ranges::find(imported_files_, place.descriptor, &ImportedFile::descriptor);
+    const auto file =
+        std::ranges::find(imported_files_, place.descriptor, &ImportedFile::descriptor);
     if (--file->pages == 0) {
       close(file->descriptor);
       imported_files_.erase(file);
@@ -130,10 +131,10 @@ void HostMemory::map(Address at, std::span<const Page> pages) {
                 std::prev(next)->first + std::prev(next)->second.size <= span.begin,
             "an address cannot be mapped twice");
     Stored& source = stored(page);
-    check_system(mmap(pointer(span.begin), page.size, kReadWrite, MAP_SHARED | MAP_FIXED,
-                      source.place.descriptor,
-                      static_cast<off_t>(source.place.offset)) != MAP_FAILED,
-                 "mmap");
+    check_system(
+        mmap(pointer(span.begin), page.size, kReadWrite, MAP_SHARED | MAP_FIXED,
+             source.place.descriptor, static_cast<off_t>(source.place.offset)) != MAP_FAILED,
+        "mmap");
     mappings_[span.begin] = page;
     ++source.mappings;
     mapped.end = span.end;
@@ -169,7 +170,7 @@ ExportedPage HostMemory::export_page(Page page) {
 
 Page HostMemory::import_page(const ExportedPage& page) {
   const std::lock_guard guard(mutex_);
-  struct stat status {};
+  struct stat status{};
   check_system(fstat(page.descriptor, &status) == 0, "fstat");
   auto file = std::ranges::find(imported_files_, status.st_ino, &ImportedFile::inode);
   if (file == imported_files_.end()) {

@@ -29,7 +29,8 @@ Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t s
   });
   tidy(home);
   const std::size_t alignment = std::max(request.alignment, kMinAlignment);
-  const Place place = find_place({home, size, alignment, request.ceiling, request.effort != Effort::Reuse});
+  const Place place =
+      find_place({home, size, alignment, request.ceiling, request.effort != Effort::Reuse});
   if (!place) return nullptr;
 
   Block& block = records_.create();
@@ -115,7 +116,8 @@ void Allocator::park(Block& block) {
 void Allocator::fence_in_batches() {
   constexpr std::size_t kSmallestBatch = 64 * MiB;
   constexpr std::size_t kBatchesPerHeap = 16;
-  if (unfenced_bytes_ < std::max(kSmallestBatch, ledger.stats().held_bytes / kBatchesPerHeap)) return;
+  if (unfenced_bytes_ < std::max(kSmallestBatch, ledger.stats().held_bytes / kBatchesPerHeap))
+    return;
   unfenced_bytes_ = 0;
   if (timeline.several_streams()) timeline.poll(nullptr, Timeline::Reach::Streams);
 }

@@ -86,7 +86,8 @@ SizeIndex& Extents::index_of(const Extent& extent) {
 }
 
 void Extents::index(Extent& extent) {
-  extent.indexed = index_of(extent).insert({{extent.span.size(), extent.span.begin}, &extent}).first;
+  extent.indexed =
+      index_of(extent).insert({{extent.span.size(), extent.span.begin}, &extent}).first;
 }
 
 void Extents::unindex(Extent& extent) { index_of(extent).erase(extent.indexed); }

@@ -55,7 +55,8 @@ void Heap::commit_private(Span span, std::size_t page_size) {
     request.nbytes = 0;
     for (const Span gap : gaps) request.nbytes += gap.size();
     return request.nbytes <= allocator.ledger.room(kUnlimited) &&
-           std::ranges::all_of(gaps, [&](Span gap) { return allocator.pages.commit(gap, page_size); });
+           std::ranges::all_of(gaps,
+                               [&](Span gap) { return allocator.pages.commit(gap, page_size); });
   };
   Lock lock(lock_);
   if (commit_gaps() || relieve(lock, request, /*needs_new_pages=*/true, commit_gaps)) return;

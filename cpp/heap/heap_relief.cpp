@@ -34,7 +34,9 @@ bool graphs_hold_blocks(const Timeline& timeline) {
 }
 
 // Freeing a plain segment waits for the device, which would invalidate a capture.
-bool may_release(bool stitching, Driver& driver) { return stitching || !driver.captures().any_open(); }
+bool may_release(bool stitching, Driver& driver) {
+  return stitching || !driver.captures().any_open();
+}
 
 [[noreturn]] void refuse_to_close() {
   throw Error("The heap cannot be closed while a stream captures a graph.");
@@ -57,7 +59,8 @@ bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
                    const Attempt& attempt) {
   const auto retry = [&] {
     const Ledger& ledger = open_allocator().ledger;
-    const bool could_fit = ledger.stats().live_bytes + request.nbytes <= ledger.budget(request.ceiling);
+    const bool could_fit =
+        ledger.stats().live_bytes + request.nbytes <= ledger.budget(request.ceiling);
     return could_fit && retry_as_streams_pass(lock, needs_new_pages, attempt);
   };
   if (retry()) return true;

@@ -77,7 +77,8 @@ Address PageTable::ceiling(Address address) const {
 std::vector<Page> PageTable::pages_in(std::span<const Span> spans) const {
   std::vector<Page> found;
   for (const Span span : spans) {
-    for (auto at = pages_.lower_bound(span.begin); at != pages_.end() && at->first < span.end; ++at) {
+    for (auto at = pages_.lower_bound(span.begin); at != pages_.end() && at->first < span.end;
+         ++at) {
       found.push_back(at->second);
     }
   }

@@ -45,7 +45,8 @@ Place Placement::take_small(const Wish& wish, Source source) {
   if (const Place place = take_own_fit(wish, Arena::Small)) return place;
   if (adopt_small(wish, source)) return take_own_fit(wish, Arena::Small);
 
-  const std::size_t allowance = std::max(kSmallAllowance, backing_.held(Arena::Large) / kSmallShare);
+  const std::size_t allowance =
+      std::max(kSmallAllowance, backing_.held(Arena::Large) / kSmallShare);
   if (backing_.stitching() && backing_.held(Arena::Small) >= allowance) {
     if (const Place place = borrow_from_large(wish, source)) return place;
   }

@@ -72,8 +72,8 @@ struct View {
   Span span;
   const std::vector<Span>* homes = nullptr;  // Its key in the cache.
   std::size_t pages = 0;
-  Lane* lane = nullptr;                      // While no block uses it: whose work still may,
-  Epoch epoch = kClean;                      // and up to when.
+  Lane* lane = nullptr;  // While no block uses it: whose work still may,
+  Epoch epoch = kClean;  // and up to when.
   std::list<View*>::iterator idle_place;
 };
 
@@ -143,7 +143,7 @@ struct Lane {
   Lane* device = nullptr;  // The lane that covers this one's whole device.
   Epoch passed = kClean;
   std::deque<PendingFence> fences;
-  bool was_capturing = false;        // When it was last asked for a fence.
+  bool was_capturing = false;  // When it was last asked for a fence.
   std::shared_ptr<CaptureWatch> graph;
 
   PerArena<SizeIndex> free;

@@ -95,7 +95,8 @@ OwnedStream::OwnedStream(Heap& heap) : driver_(heap.driver()), handle_(driver_.c
 }
 
 OwnedStream::~OwnedStream() {
-  HostFunction::run_outside([&driver = driver_, handle = handle_] { destroy_stream(driver, handle); });
+  HostFunction::run_outside(
+      [&driver = driver_, handle = handle_] { destroy_stream(driver, handle); });
 }
 
 }  // namespace gpuheap

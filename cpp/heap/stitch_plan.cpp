@@ -7,7 +7,8 @@ namespace gpuheap {
 StitchPlan plan_block(std::vector<Run> runs, std::size_t size, std::size_t alignment,
                       const PageTable* pages) {
   const auto length = [](const Run& run) { return run.span.size(); };
-  std::ranges::sort(runs, {}, [&](const Run& run) { return std::pair(length(run), run.span.begin); });
+  std::ranges::sort(runs, {},
+                    [&](const Run& run) { return std::pair(length(run), run.span.begin); });
 
   StitchPlan plan{.pieces = {}, .shortfall = size};
   // Only the first piece may begin inside a page, and only the last may end inside one.

@@ -51,7 +51,8 @@ Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
 Lane& Timeline::borrowed(Driver& driver, StreamHandle stream) {
   const StreamId id = driver.stream_id(stream);
   if (last_borrowed_ == nullptr || id != last_borrowed_id_ || last_borrowed_->driver != &driver) {
-    last_borrowed_ = &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
+    last_borrowed_ =
+        &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
     last_borrowed_id_ = id;
   }
   return *last_borrowed_;
@@ -76,7 +77,8 @@ Lane& Timeline::device_lane_of(Driver& driver) {
 }
 
 Lane& Timeline::graph_lane(Driver& driver, const KnownCaptures::Capture& capture) {
-  Lane& lane = add({&driver, StreamKind::Graph, capture.id}, driver, StreamKind::Graph, kDefaultStream);
+  Lane& lane =
+      add({&driver, StreamKind::Graph, capture.id}, driver, StreamKind::Graph, kDefaultStream);
   lane.graph = capture.watch;
   return lane;
 }
@@ -84,7 +86,8 @@ Lane& Timeline::graph_lane(Driver& driver, const KnownCaptures::Capture& capture
 // PyTorch never moves memory between streams, and programs lean on that: they use a tensor on a
 // second stream with no `record_stream`, and only make the first stream wait before it allocates
 // again. So memory leaves one of its streams only when all that the heap knows, the taker
-// aside, have passed the free. A capturing stream runs nothing new, so its last fence is all there is to wait for.
+// aside, have passed the free. A capturing stream runs nothing new, so its last fence is all there
+// is to wait for.
 Epoch Timeline::horizon(const Lane& owner, const Lane* taker) const {
   if (&owner == taker) return kForever;
   Epoch horizon = done(owner);

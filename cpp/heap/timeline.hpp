@@ -26,8 +26,8 @@ class Timeline {
   };
 
   Target target(const StreamRef& stream) {
-    if (stream.handle <= kLegacyStream && stream.driver == nullptr &&
-        stream.kind <= default_.kind) [[likely]] {
+    if (stream.handle <= kLegacyStream && stream.driver == nullptr && stream.kind <= default_.kind)
+        [[likely]] {
       return {&default_, nullptr};
     }
     return look_up(stream);

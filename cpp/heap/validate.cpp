@@ -12,7 +12,8 @@ namespace gpuheap {
 namespace {
 
 void expect(bool holds, const char* invariant) {
-  if (!holds) throw Error(std::string("The heap is corrupt. This does not hold: ") + invariant + ".");
+  if (!holds)
+    throw Error(std::string("The heap is corrupt. This does not hold: ") + invariant + ".");
 }
 
 class Validator {
@@ -43,7 +44,8 @@ class Validator {
         check_indexed(*extent);
       }
       if (extent->state != Extent::State::Vacant) {
-        if (backed.empty() || backed.back().end != extent->span.begin) backed.push_back(extent->span);
+        if (backed.empty() || backed.back().end != extent->span.begin)
+          backed.push_back(extent->span);
         backed.back().end = extent->span.end;
         held_.in(extent->arena) += extent->span.size();
       }

@@ -49,4 +49,6 @@ def _unpack(record: bytes) -> HeapRecord:
     pid, on_cuda, device, shared, *stats = _RECORD.unpack(record)
     _, peak_live, _, peak_held, _, allocations, stitched, _ = stats
     driver = "cuda" if on_cuda else "host"
-    return HeapRecord(pid, driver, device, bool(shared), allocations, peak_live, peak_held, stitched)
+    return HeapRecord(
+        pid, driver, device, bool(shared), allocations, peak_live, peak_held, stitched
+    )

@@ -23,7 +23,7 @@ struct Churn {
   // Tells the allocator what `OwnedStream` tells a heap.
   void with_new_stream(StreamKind kind, const std::function<void(const StreamRef&)>& use) {
     const StreamRef stream{driver.create_stream(), kind};
-    if (kind == StreamKind::Lasting) allocator.timeline.lane(stream);
+    if (kind == StreamKind::Lasting) allocator.tidy(*allocator.timeline.target(stream).lane);
     use(stream);
     if (kind == StreamKind::Lasting) allocator.timeline.forget(driver, stream.handle);
     driver.destroy_stream(stream.handle);
@@ -60,7 +60,7 @@ TEST_CASE_FIXTURE(Churn, "short-lived streams that use the blocks of another lea
   for (std::size_t i = 0; i < kStreams; ++i) {
     with_new_stream(kind, [&](const StreamRef& stream) {
       Block& block = allocate({MiB});
-      Allocator::used_on(block, allocator.timeline.lane(stream));
+      Allocator::used_on(block, *allocator.timeline.target(stream).lane);
       free(block);
     });
   }

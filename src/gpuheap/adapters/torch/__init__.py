@@ -17,10 +17,6 @@ def attach() -> None:
     global _bridge
     if _bridge is not None or _nothing_to_hook() is not None:
         return
-    import torch
-
-    from gpuheap.adapters.torch import sharing
-
     try:
         bridge = _load_bridge()
         if failure := bridge.gpuheap_bridge_install():
@@ -28,6 +24,11 @@ def attach() -> None:
     except Error as error:
         raise Error(f"PyTorch keeps its own allocator. {error}") from error
     _bridge = bridge
+
+    import torch
+
+    from gpuheap.adapters.torch import sharing
+
     sharing.enable()
     atexit.register(_report_replacement, bridge)
     if torch.cuda.is_initialized() and any(

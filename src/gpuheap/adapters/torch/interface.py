@@ -33,7 +33,7 @@ _KNOWN = """
 
 def virtual_functions(include: Path, version: str) -> list[str]:
     """Return their names, or raise if the bridge would leave one to its default."""
-    supported = f"gpuheap knows PyTorch {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
+    supported = "gpuheap knows PyTorch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST:
         raise Error(f"PyTorch {version} is too old: {supported}. Upgrade PyTorch.")
     found: Counter[str] = Counter()
@@ -54,5 +54,5 @@ def _body(header: Path, name: str) -> str:
         raise Error(f"PyTorch's headers cannot be read ({error}). Reinstall PyTorch.") from error
     body = re.search(rf"^(?:class|struct)\b[\w ]* {name}\b[^;{{]*\{{.*?^\}};", source, re.S | re.M)
     if body is None:
-        raise Error(f"{header} does not define {name}, so this PyTorch is unknown. Upgrade gpuheap.")
+        raise Error(f"{header} does not define {name}, as known PyTorches do. Upgrade gpuheap.")
     return body.group()

@@ -107,8 +107,8 @@ class Bridge final : public Forwarder {
 #endif
 
 #ifdef GPUHEAP_HAS_restoreExpandableSegment
-  void restoreExpandableSegment(DeviceIndex index, cudaStream_t stream, MempoolId_t pool, bool small,
-                                size_t address, size_t reserved, size_t segment_size,
+  void restoreExpandableSegment(DeviceIndex index, cudaStream_t stream, MempoolId_t pool,
+                                bool small, size_t address, size_t reserved, size_t segment_size,
                                 caching::Expandable_Segments_Handle_Type handle_type,
                                 const std::vector<std::pair<size_t, size_t>>& mapped) override {
     native_.restoreExpandableSegment(index, stream, pool, small, address, reserved, segment_size,
@@ -143,7 +143,8 @@ class Bridge final : public Forwarder {
 
   void cacheInfo(DeviceIndex index, size_t* largest) override {
     native_.cacheInfo(index, largest);
-    if (device(index).stitching()) *largest = std::max(*largest, device(index).heap.state().idle_bytes);
+    if (device(index).stitching())
+      *largest = std::max(*largest, device(index).heap.state().idle_bytes);
   }
 
   caching::DeviceStats getDeviceStats(DeviceIndex index) override {
@@ -201,8 +202,9 @@ class Bridge final : public Forwarder {
       }
       ++index;
     }
-    std::ranges::sort(snapshot.segments, {},
-                      [](const auto& segment) { return std::pair(segment.device, segment.address); });
+    std::ranges::sort(snapshot.segments, {}, [](const auto& segment) {
+      return std::pair(segment.device, segment.address);
+    });
     return snapshot;
   }
 
@@ -288,7 +290,7 @@ class Bridge final : public Forwarder {
     for (DeviceIndex owner = 0; owner < device_count_; ++owner) {
       for (DeviceIndex reader = 0; reader < device_count_; ++reader) {
         const bool both_in_use =
- c10::cuda::hasPrimaryContext(owner) && c10::cuda::hasPrimaryContext(reader);
+            c10::cuda::hasPrimaryContext(owner) && c10::cuda::hasPrimaryContext(reader);
         if (reader == owner || !both_in_use) continue;
         int possible = 0;
         C10_CUDA_CHECK(cudaDeviceCanAccessPeer(&possible, reader, owner));
@@ -309,8 +311,8 @@ class Bridge final : public Forwarder {
 
   [[nodiscard]] Device* owner_of(const void* ptr) const {
     const auto all = devices();
-    const auto found =
-        std::ranges::find_if(all, [&](Device* each) { return each->heap.segment_of(ptr).size > 0; });
+    const auto found = std::ranges::find_if(
+        all, [&](Device* each) { return each->heap.segment_of(ptr).size > 0; });
     return found == all.end() ? nullptr : *found;
   }
 
@@ -319,7 +321,9 @@ class Bridge final : public Forwarder {
   }
 
   // Graph trees check that every storage has the current allocator's deleter.
-  void adopt(c10::DataPtr& ptr) const { (void)ptr.compare_exchange_deleter(native_release_, &release); }
+  void adopt(c10::DataPtr& ptr) const {
+    (void)ptr.compare_exchange_deleter(native_release_, &release);
+  }
 
   // A deleter is told nothing but the address. A thread tends to stay with one device.
   void free(void* ptr, c10::DeleterFnPtr otherwise) {

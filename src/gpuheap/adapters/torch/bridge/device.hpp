@@ -225,8 +225,8 @@ class Device {
     constexpr std::string_view kEndOfDevicePart = " is free.";
     const size_t end = native_message.find(kEndOfDevicePart);
     const gpuheapAdapterState state = heap.state();
-    std::string text = native_message.substr(
-        0, end == std::string::npos ? end : end + kEndOfDevicePart.size());
+    std::string text =
+        native_message.substr(0, end == std::string::npos ? end : end + kEndOfDevicePart.size());
     text += " gpuheap holds " + format_size(state.held_bytes) + ", of which " +
             format_size(state.live_bytes) + " is live";
     if (native_held_ > 0) {

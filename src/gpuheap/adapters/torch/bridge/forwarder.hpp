@@ -11,7 +11,8 @@ class Forwarder : public caching::CUDAAllocator {
  public:
   explicit Forwarder(CUDAAllocator& native) : native_(native) {}
 
-  // Programs choose by this name which of the allocator's features to use, and all of native's work.
+  // Programs choose by this name which of the allocator's features to use, and all of native's
+  // work.
   std::string name() override { return native_.name(); }
 
   bool initialized() override { return native_.initialized(); }

@@ -78,7 +78,8 @@ class History {
   void annotate([[maybe_unused]] const void* ptr, [[maybe_unused]] size_t size,
                 [[maybe_unused]] const std::string& text) {
 #ifdef GPUHEAP_HAS_annotateMemory
-    caching::TraceEntry entry = entry_for(Action::ANNOTATE, ptr, size, nullptr, gather(When::STATE));
+    caching::TraceEntry entry =
+        entry_for(Action::ANNOTATE, ptr, size, nullptr, gather(When::STATE));
     entry.user_metadata_ = text;
     const std::lock_guard guard(mutex_);
     append(std::move(entry));

@@ -75,7 +75,8 @@ class Statistics {
 
   void reset_accumulated() {
     const std::lock_guard guard(mutex_);
-    for_each_stat([&](Counter counter, size_t pool) { (heap_.*counter)[pool].reset_accumulated(); });
+    for_each_stat(
+        [&](Counter counter, size_t pool) { (heap_.*counter)[pool].reset_accumulated(); });
     heap_.num_device_alloc = heap_.num_device_free = 0;
   }
 
