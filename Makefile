@@ -42,9 +42,10 @@ test-bridge-build: .venv/installed .venv/linters
 
 test-gpu: $(SITE)/installed
 	$(WITH_SITE) $(PYTHON) -m gpuheap doctor --driver cuda
-	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and not whole_gpu' \
-	  -n $(GPU_TEST_PROCESSES) --maxschedchunk 1 $(PYTEST_FLAGS); shared=$$?; \
-	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and whole_gpu' && exit $$shared
+	$(WITH_SITE) $(PYTHON) -m pytest tests/gpu tests/contract --require-gpu -m 'gpu and not whole_gpu' \
+	  -n $(GPU_TEST_PROCESSES) --maxschedchunk 1 -p no:benchmark $(PYTEST_FLAGS); shared=$$?; \
+	$(WITH_SITE) $(PYTHON) -m pytest tests/gpu tests/contract --require-gpu -m 'gpu and whole_gpu' \
+	  $(PYTEST_FLAGS) && exit $$shared
 
 bench: $(SITE)/installed
 	$(WITH_SITE) $(PYTHON) -m benchmarks --results $(RESULTS) $(PARTS)

@@ -10,7 +10,7 @@ from benchmarks.modes import MODES, PEERS, in_turn, together, workers
 
 # GiB under the most wasteful allocator. It decides how many can share the card.
 MOST_HELD = {"gpt2_varlen": 38, "llama_generate": 12, "resnet_multiscale": 12, "distillation": 19}
-TIMED_PASSES = 5
+TIMED_PASSES = 3
 
 
 def measure(job: str) -> Iterator[Figure]:

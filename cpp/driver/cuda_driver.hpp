@@ -38,7 +38,7 @@ class CudaDriver final : public Driver {
   bool idle(StreamHandle stream) override;
   std::unique_ptr<Fence> fence(StreamHandle stream) override;
   std::unique_ptr<Fence> fence_device() override;
-  std::optional<CaptureId> capture_id(StreamHandle stream) override;
+  CaptureId capture_id(StreamHandle stream) override;
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) override;
 
  private:

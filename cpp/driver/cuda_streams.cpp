@@ -163,18 +163,19 @@ StreamId CudaDriver::stream_id(StreamHandle stream) {
   });
 }
 
-std::optional<CaptureId> CudaDriver::capture_id(StreamHandle stream) {
-  if (stream <= kLegacyStream) return std::nullopt;
-  return on_stream(stream, [&]() -> std::optional<CaptureId> {
+CaptureId CudaDriver::capture_id(StreamHandle stream) {
+  if (stream <= kLegacyStream) return kNoCapture;
+  return on_stream(stream, [&]() -> CaptureId {
     CUstreamCaptureStatus status{};
     check(api_.cuStreamIsCapturing(native(stream), &status), "cuStreamIsCapturing");
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) [[likely]] {
-      return std::nullopt;
+      return kNoCapture;
     }
     cuuint64_t id = 0;
     GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, &id, nullptr, nullptr,
                  nullptr);
-    return id;
+    // CUDA may count from 0, and gives an invalidated capture no id.
+    return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id + 1 : ~kNoCapture;
   });
 }
 

@@ -25,6 +25,7 @@ inline constexpr StreamHandle kPerThreadStream = 2;  // A different stream in ea
 
 using StreamId = std::uint64_t;   // Unlike a handle, never used for a second stream.
 using CaptureId = std::uint64_t;  // Likewise.
+inline constexpr CaptureId kNoCapture = 0;
 
 // Physical memory. It can be mapped at several addresses at once, but only whole.
 struct Page {
@@ -105,7 +106,7 @@ class Driver {
   // if the driver can tell that one is open, but often it cannot.
   virtual std::unique_ptr<Fence> fence_device() = 0;
 
-  virtual std::optional<CaptureId> capture_id(StreamHandle stream) = 0;
+  virtual CaptureId capture_id(StreamHandle stream) = 0;
   virtual std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) = 0;
   KnownCaptures& captures() { return *captures_; }
 

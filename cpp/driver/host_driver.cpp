@@ -33,9 +33,8 @@ void HostDriver::restart_after_fork() {
 
 void HostDriver::count_call() {
   HostFunction::forbid("call the driver");
-  if (calls_until_failure_.load(std::memory_order_relaxed) > 0 && --calls_until_failure_ == 0) {
-    throw Error("The host driver failed a call on request.");
-  }
+  if (calls_until_failure_.load(std::memory_order_relaxed) <= 0) return;
+  if (--calls_until_failure_ == 0) throw Error("The host driver failed a call on request.");
 }
 
 HostMemory& HostDriver::memory() {

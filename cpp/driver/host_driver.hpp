@@ -51,9 +51,7 @@ class HostDriver final : public Driver {
   bool idle(StreamHandle stream) override { return queues().idle(stream); }
   std::unique_ptr<Fence> fence(StreamHandle stream) override { return queues().fence(stream); }
   std::unique_ptr<Fence> fence_device() override { return queues().fence_all(); }
-  std::optional<CaptureId> capture_id(StreamHandle stream) override {
-    return queues().capture_id(stream);
-  }
+  CaptureId capture_id(StreamHandle stream) override { return queues().capture_id(stream); }
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle stream) override {
     return queues().watch_capture(stream);
   }

@@ -117,11 +117,10 @@ std::shared_ptr<HostStreams::Graph> HostStreams::end_capture(StreamHandle stream
   return graph;
 }
 
-std::optional<CaptureId> HostStreams::capture_id(StreamHandle stream) {
+CaptureId HostStreams::capture_id(StreamHandle stream) {
   const std::lock_guard guard(mutex_);
   const std::shared_ptr<Queue> queue = find(stream);
-  if (queue->capture == nullptr) return std::nullopt;
-  return queue->capture->id;
+  return queue->capture != nullptr ? queue->capture->id : kNoCapture;
 }
 
 std::unique_ptr<CaptureWatch> HostStreams::watch_capture(StreamHandle stream) {

@@ -33,7 +33,7 @@ class HostStreams {
 
   void begin_capture(StreamHandle stream);
   std::shared_ptr<Graph> end_capture(StreamHandle stream);  // Throws if it was invalidated.
-  std::optional<CaptureId> capture_id(StreamHandle stream);
+  CaptureId capture_id(StreamHandle stream);
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle stream);
 
  private:

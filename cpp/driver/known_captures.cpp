@@ -36,7 +36,7 @@ bool KnownCaptures::any_open() {
   const std::lock_guard guard(lock_);
   drop_ended();
   return announced() || !open_.empty() || std::ranges::any_of(streams_, [&](StreamHandle stream) {
-           return driver_.capture_id(stream).has_value();
+           return driver_.capture_id(stream) != kNoCapture;
          });
 }
 

@@ -32,8 +32,9 @@ class KnownCaptures {
   Capture follow(StreamHandle stream, CaptureId id);
   // For a stream that may be destroyed, and so cannot be asked itself.
   std::optional<Capture> open_on(StreamHandle stream) {
-    return following_.load(std::memory_order_relaxed) ? find_open(stream) : std::nullopt;
+    return following() ? find_open(stream) : std::nullopt;
   }
+  [[nodiscard]] bool following() const { return following_.load(std::memory_order_relaxed); }
   bool any_open();
 
  private:

@@ -37,7 +37,7 @@ class Allocator {
   void free(Block& block, bool stream_exists) {
     Lane& lane = *block.lane;
     ledger.freed(block.requested);
-    if (lane.stream != kDefaultStream || !block.used_on.empty()) {
+    if (Timeline::may_be_captured(lane, stream_exists) || !block.used_on.empty()) {
       join_open_captures(block, stream_exists);
     }
     block.freed_at = timeline.now();

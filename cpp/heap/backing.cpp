@@ -8,7 +8,7 @@ namespace {
 // A page costs the same driver time whatever its size, and each free extent strands up to a page at
 // either end. Pages that are a fixed share of the heap keep both costs in proportion.
 constexpr std::size_t kPagesPerHeap = 256;
-constexpr std::size_t kLargestPage = 32 * MiB;
+constexpr std::size_t kLargestPage = 16 * MiB;
 
 }  // namespace
 
@@ -47,6 +47,7 @@ bool Backing::grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t
   if (added == nullptr && least < usual) added = add(least);
   if (added == nullptr) return false;
   held_.in(arena) += added->span.size();
+  mapping_calls_at_growth_ = ledger_.stats().mapping_calls;
   extents_.free(*added, lane, kClean);
   return true;
 }

@@ -20,6 +20,9 @@ class Backing {
 
   [[nodiscard]] bool stitching() const { return stitching_; }
   [[nodiscard]] std::size_t held(Arena arena) const { return held_.in(arena); }
+  [[nodiscard]] std::uint64_t mapping_calls_since_growth() const {
+    return ledger_.stats().mapping_calls - mapping_calls_at_growth_;
+  }
 
   // The vacant extent at whose start growth for a block of `size` goes. Null for plain segments.
   Extent* growth_site(Arena arena, std::size_t size);
@@ -46,6 +49,7 @@ class Backing {
   Ledger& ledger_;
   bool stitching_;
   PerArena<std::size_t> held_{};
+  std::uint64_t mapping_calls_at_growth_ = 0;
 };
 
 }  // namespace gpuheap

@@ -63,6 +63,14 @@ Place Placement::take_small(const Wish& wish, Source source) {
 Place Placement::take_large(const Wish& wish, Source source) {
   if (const Place place = take_own_fit(wish, Arena::Large)) return place;
   if (source == Source::Growth) return grow_large(wish);
+  // A lane that stitches its own memory before it takes another's keeps the heap smallest. But
+  // lanes that have traded memory own interleaved scraps, and map new views of them for ever. Once
+  // that shows, another lane's memory in one piece comes first.
+  constexpr std::uint64_t kRestless = 512;
+  if (source == Source::Own && timeline_.several_streams() &&
+      backing_.mapping_calls_since_growth() >= kRestless) {
+    return carry_out(plan_block(usable_runs(wish, source), wish.size, wish.alignment, nullptr));
+  }
   return carry_out(plan(usable_runs(wish, source), wish));
 }
 

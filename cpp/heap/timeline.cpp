@@ -24,7 +24,12 @@ Timeline::Target Timeline::look_up(const StreamRef& stream) {
   if (stream.handle <= kLegacyStream && &driver == &driver_) return {&default_, nullptr};
 
   Lane* graph = capturing_graph(driver, stream.handle);
-  if (Lane* known = find_lasting(driver, stream.handle)) return {known, graph};
+  const bool borrowed_again = last_borrowed_ != nullptr &&
+                              last_borrowed_->stream == stream.handle &&
+                              last_borrowed_->driver == &driver;
+  if (Lane* known = borrowed_again ? nullptr : find_lasting(driver, stream.handle)) {
+    return {known, graph};
+  }
   // Another thread cannot name this thread's stream, whatever the caller promises.
   if (stream.kind != StreamKind::Borrowed && stream.handle != kPerThreadStream) {
     return {&add_lasting(driver, stream), graph};
@@ -43,6 +48,7 @@ Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
   const Key key{&driver, StreamKind::Lasting, ++lasting_lanes_made_};
   Lane& lane = add(key, driver, stream.kind, stream.handle);
   lasting_[{&driver, stream.handle}] = &lane;
+  last_borrowed_ = nullptr;
   driver.captures().add_stream(stream.handle);
   return lane;
 }

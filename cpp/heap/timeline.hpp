@@ -39,12 +39,17 @@ class Timeline {
   [[nodiscard]] bool several_streams() const { return lanes_.size() > 2; }
 
   // The graph that is being captured from `lane`, or null. A borrowed stream is asked only if the
-  // caller vouches that it still exists.
+  // caller vouches that it still exists. PyTorch's are spared the call: it announces its captures.
   Lane* capturing_graph(Lane& lane, bool exists) {
-    if (lane.stream <= kLegacyStream) return nullptr;
-    if (exists || lane.lasts()) return capturing_graph(*lane.driver, lane.stream);
+    if (!may_be_captured(lane, exists)) return nullptr;
+    if (is_asked(lane, exists)) return capturing_graph(*lane.driver, lane.stream);
     const auto open = lane.driver->captures().open_on(lane.stream);
     return open ? &graph_lane(*lane.driver, *open) : nullptr;
+  }
+
+  static bool may_be_captured(const Lane& lane, bool exists) {
+    return lane.stream > kLegacyStream &&
+           (is_asked(lane, exists) || lane.driver->captures().following());
   }
 
   [[nodiscard]] Epoch now() const { return now_; }
@@ -82,8 +87,11 @@ class Timeline {
   Lane& device_lane_of(Driver& driver);
   Lane& graph_lane(Driver& driver, const KnownCaptures::Capture& capture);
   Lane* capturing_graph(Driver& driver, StreamHandle stream) {
-    const std::optional<CaptureId> id = driver.capture_id(stream);
-    return id ? &graph_lane(driver, driver.captures().follow(stream, *id)) : nullptr;
+    const CaptureId id = driver.capture_id(stream);
+    return id == kNoCapture ? nullptr : &graph_lane(driver, driver.captures().follow(stream, id));
+  }
+  static bool is_asked(const Lane& lane, bool exists) {
+    return exists || lane.kind == StreamKind::Lasting;
   }
   static void collect_fences(Lane& lane);
   static bool covered(const Lane& lane, Epoch epoch);

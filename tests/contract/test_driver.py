@@ -141,9 +141,9 @@ def test_per_thread_stream_is_another_in_each_thread(driver):
 
 
 def test_capture_is_seen_and_survives_every_other_call(device, driver, stream):
-    assert driver.capture_id(stream) is None
+    assert driver.capture_id(stream) == 0
     device.begin_capture(stream)
-    assert driver.capture_id(stream) is not None
+    assert driver.capture_id(stream) != 0
     watch = driver.watch_capture(stream)
     assert driver.fence(stream) is None
     assert not driver.idle(stream)
