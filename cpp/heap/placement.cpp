@@ -179,7 +179,11 @@ std::vector<Run> Placement::usable_runs(const Wish& wish, Source source) const {
         if (usable(first->before)) continue;  // An earlier extent of this run reports it.
         const Extent* last = at->second;
         while (usable(last->after)) last = last->after;
-        runs.push_back({{first->span.begin, last->span.end}, first});
+        Span span{first->span.begin, last->span.end};
+        if (arena == Arena::Small && backing_.stitching()) {
+          span = {pages_.ceiling(span.begin), pages_.floor(span.end)};
+        }
+        if (span.begin < span.end) runs.push_back({span, first});
       }
     }
   }
