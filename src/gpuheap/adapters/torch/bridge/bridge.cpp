@@ -287,8 +287,9 @@ class Bridge final : public Forwarder {
 
   // PyTorch enables peer access once, and may have done so before gpuheap was installed.
   void assume_peer_access() {
-    for (DeviceIndex owner = 0; owner < device_count_; ++owner) {
-      for (DeviceIndex reader = 0; reader < device_count_; ++reader) {
+    const auto count = static_cast<DeviceIndex>(device_count_);
+    for (DeviceIndex owner = 0; owner < count; ++owner) {
+      for (DeviceIndex reader = 0; reader < count; ++reader) {
         const bool both_in_use =
             c10::cuda::hasPrimaryContext(owner) && c10::cuda::hasPrimaryContext(reader);
         if (reader == owner || !both_in_use) continue;

@@ -76,7 +76,7 @@ class Device {
   void count_native() {
     // The reader with the highest number saw every change of those with lower ones.
     const uint64_t reading = ++readings_;
-    caching::DeviceStats now = native_.getDeviceStats(index_);
+    const caching::DeviceStats now = native_.getDeviceStats(index_);
     const std::lock_guard guard(publishing_);
     if (reading < published_) return;
     published_ = reading;
@@ -88,7 +88,7 @@ class Device {
                                 static_cast<size_t>(now.allocation[0].current), native_held_,
                                 native_allocations_};
     check(gpuheapAdapterSetOutsideUse(heap.get(), &use));
-    statistics.native_changed(std::move(now));
+    statistics.native_changed(now);
   }
 
   [[nodiscard]] bool native_in_use() const { return native_held_ > 0; }
@@ -160,7 +160,7 @@ class Device {
 
  private:
   using OpenPool = std::pair<MempoolId_t, Filter>;
-  struct MakeRoom {};
+  struct MakeRoom : std::exception {};
   struct Delegation {
     Device* device;
     size_t nbytes;

@@ -35,9 +35,9 @@ class Statistics {
     ++(taken ? heap_.num_device_alloc : heap_.num_device_free);
   }
 
-  void native_changed(DeviceStats native) {
+  void native_changed(const DeviceStats& native) {
     const std::lock_guard guard(mutex_);
-    native_ = std::move(native);
+    native_ = native;
     for_each_stat([&](Counter counter, size_t pool) { update_peak(counter, pool); });
   }
 
