@@ -119,8 +119,8 @@ std::shared_ptr<HostStreams::Graph> HostStreams::end_capture(StreamHandle stream
 
 CaptureId HostStreams::capture_id(StreamHandle stream) {
   const std::lock_guard guard(mutex_);
-  const std::shared_ptr<Queue> queue = find(stream);
-  return queue->capture != nullptr ? queue->capture->id : kNoCapture;
+  const Graph* capture = find(stream)->capture.get();
+  return capture != nullptr ? capture->id : kNoCapture;
 }
 
 std::unique_ptr<CaptureWatch> HostStreams::watch_capture(StreamHandle stream) {
