@@ -39,7 +39,7 @@ class Timeline {
   [[nodiscard]] bool several_streams() const { return lanes_.size() > 2; }
 
   // The graph that is being captured from `lane`, or null. A borrowed stream is asked only if the
-  // caller vouches that it still exists. PyTorch's are spared the call: it announces its captures.
+  // caller vouches that it still exists.
   Lane* capturing_graph(Lane& lane, bool exists) {
     if (!may_be_captured(lane, exists)) return nullptr;
     if (is_asked(lane, exists)) return capturing_graph(*lane.driver, lane.stream);
@@ -90,9 +90,7 @@ class Timeline {
     const CaptureId id = driver.capture_id(stream);
     return id == kNoCapture ? nullptr : &graph_lane(driver, driver.captures().follow(stream, id));
   }
-  static bool is_asked(const Lane& lane, bool exists) {
-    return exists || lane.kind == StreamKind::Lasting;
-  }
+  static bool is_asked(const Lane& lane, bool exists) { return exists || lane.lasts(); }
   static void collect_fences(Lane& lane);
   static bool covered(const Lane& lane, Epoch epoch);
 
