@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -14,19 +13,15 @@
 #define GPUHEAP_QUOTE(symbol) #symbol
 
 namespace gpuheap {
+
+std::atomic<bool> forked_after_cuda{false};
+
 namespace {
 
 std::atomic<bool> initialised{false};
-std::atomic<bool> forked{false};
 
 [[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { forked = initialised.load(); });
-
-[[noreturn, gnu::cold]] void refuse_forked() {
-  throw Error(
-      "CUDA cannot be used in a process that was forked after CUDA began. Start workers with the "
-      "'spawn' method, or fork them before the GPU is first used.");
-}
+    pthread_atfork(nullptr, nullptr, [] { forked_after_cuda = initialised.load(); });
 
 void* library() {
   // Once: a search that fails is slow, and every call that names no driver would repeat it.
@@ -141,8 +136,10 @@ int cuda_device_count() {
   return count;
 }
 
-void check_not_forked() {
-  if (forked.load(std::memory_order_relaxed)) refuse_forked();
+void refuse_forked() {
+  throw Error(
+      "CUDA cannot be used in a process that was forked after CUDA began. Start workers with the "
+      "'spawn' method, or fork them before the GPU is first used.");
 }
 
 bool is_context_lost(CUresult result) {

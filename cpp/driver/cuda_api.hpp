@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <optional>
 
 #include "driver/unwatched.hpp"
@@ -86,8 +87,15 @@ void* optional_cuda_call(const char* symbol);  // Null where the driver lacks it
 
 int cuda_device_count();  // Initialises CUDA.
 
+extern std::atomic<bool> forked_after_cuda;
+[[noreturn]] void refuse_forked();
+
 // Throws in a child that was forked after CUDA began, where the inherited context is unusable.
-void check_not_forked();
+inline void check_not_forked() {
+  if (forked_after_cuda.load(std::memory_order_relaxed)) [[unlikely]] {
+    refuse_forked();
+  }
+}
 
 // Whether all later CUDA work of the process fails too. Nearly always a kernel has faulted.
 bool is_context_lost(CUresult result);

@@ -15,7 +15,7 @@ class Allocator {
   Allocator(Driver& device, std::uint32_t heap_id, std::size_t limit, bool stitching, bool shared);
 
   // Null if the request needs growth that the limit, the device or its effort rules out.
-  Block* allocate(const Request& request) {
+  [[gnu::always_inline]] Block* allocate(const Request& request) {
     const auto [found, graph] = timeline.target(request.stream);
     Lane& lane = *found;
     const std::size_t size = block_size(request.nbytes, request.alignment);

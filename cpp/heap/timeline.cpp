@@ -24,24 +24,28 @@ Timeline::Target Timeline::look_up(const StreamRef& stream) {
   if (stream.handle <= kLegacyStream && &driver == &driver_) return {&default_, nullptr};
 
   Lane* graph = capturing_graph(driver, stream.handle);
-  const bool borrowed_again = last_borrowed_ != nullptr &&
-                              last_borrowed_->stream == stream.handle &&
-                              last_borrowed_->driver == &driver;
-  if (Lane* known = borrowed_again ? nullptr : find_lasting(driver, stream.handle)) {
-    return {known, graph};
+  const auto is_its = [&](const Lane* lane) {
+    return lane != nullptr && lane->stream == stream.handle && lane->driver == &driver;
+  };
+  if (is_its(last_lasting_)) return {last_lasting_, graph};
+  if (is_its(last_borrowed_) && stream.kind == StreamKind::Borrowed && graph == nullptr) {
+    const StreamId id = driver.stream_id(stream.handle);
+    return {id == last_borrowed_id_ ? last_borrowed_ : &borrowed(driver, stream.handle, id), graph};
+  }
+  return {&search(driver, stream, graph != nullptr), graph};
+}
+
+Lane& Timeline::search(Driver& driver, const StreamRef& stream, bool capturing) {
+  if (const auto found = lasting_.find({&driver, stream.handle}); found != lasting_.end()) {
+    return *(last_lasting_ = found->second);
   }
   // Another thread cannot name this thread's stream, whatever the caller promises.
   if (stream.kind != StreamKind::Borrowed && stream.handle != kPerThreadStream) {
-    return {&add_lasting(driver, stream), graph};
+    return add_lasting(driver, stream);
   }
   // A capturing stream cannot be asked which one it is, so it counts as any.
-  return {graph != nullptr ? &device_lane_of(driver) : &borrowed(driver, stream.handle), graph};
-}
-
-Lane* Timeline::find_lasting(const Driver& driver, StreamHandle stream) {
-  if (last_lasting_->stream == stream && last_lasting_->driver == &driver) return last_lasting_;
-  const auto found = lasting_.find({&driver, stream});
-  return found == lasting_.end() ? nullptr : last_lasting_ = found->second;
+  if (capturing) return device_lane_of(driver);
+  return borrowed(driver, stream.handle, driver.stream_id(stream.handle));
 }
 
 Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
@@ -54,13 +58,9 @@ Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
 }
 
 // The handle may have named another stream before, so the lane goes by the id.
-Lane& Timeline::borrowed(Driver& driver, StreamHandle stream) {
-  const StreamId id = driver.stream_id(stream);
-  if (last_borrowed_ == nullptr || id != last_borrowed_id_ || last_borrowed_->driver != &driver) {
-    last_borrowed_ =
-        &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
-    last_borrowed_id_ = id;
-  }
+Lane& Timeline::borrowed(Driver& driver, StreamHandle stream, StreamId id) {
+  last_borrowed_ = &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
+  last_borrowed_id_ = id;
   return *last_borrowed_;
 }
 
@@ -87,6 +87,15 @@ Lane& Timeline::graph_lane(Driver& driver, const KnownCaptures::Capture& capture
       add({&driver, StreamKind::Graph, capture.id}, driver, StreamKind::Graph, kDefaultStream);
   lane.graph = capture.watch;
   return lane;
+}
+
+Lane& Timeline::follow(Driver& driver, StreamHandle stream, CaptureId id) {
+  return graph_lane(driver, driver.captures().follow(stream, id));
+}
+
+Lane* Timeline::followed_graph(const Lane& lane) {
+  const auto open = lane.driver->captures().open_on(lane.stream);
+  return open ? &graph_lane(*lane.driver, *open) : nullptr;
 }
 
 // PyTorch never moves memory between streams, and programs lean on that: they use a tensor on a

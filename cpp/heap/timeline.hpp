@@ -43,8 +43,7 @@ class Timeline {
   Lane* capturing_graph(Lane& lane, bool exists) {
     if (!may_be_captured(lane, exists)) return nullptr;
     if (is_asked(lane, exists)) return capturing_graph(*lane.driver, lane.stream);
-    const auto open = lane.driver->captures().open_on(lane.stream);
-    return open ? &graph_lane(*lane.driver, *open) : nullptr;
+    return followed_graph(lane);
   }
 
   static bool may_be_captured(const Lane& lane, bool exists) {
@@ -80,16 +79,19 @@ class Timeline {
   using Key = std::tuple<const Driver*, StreamKind, std::uint64_t>;
 
   Target look_up(const StreamRef& stream);
-  Lane* find_lasting(const Driver& driver, StreamHandle stream);
+  [[gnu::noinline]] Lane& search(Driver& driver, const StreamRef& stream, bool capturing);
   Lane& add_lasting(Driver& driver, const StreamRef& stream);
-  Lane& borrowed(Driver& driver, StreamHandle stream);
+  [[gnu::noinline]] Lane& borrowed(Driver& driver, StreamHandle stream, StreamId id);
   Lane& add(Key key, Driver& driver, StreamKind kind, StreamHandle stream);
   Lane& device_lane_of(Driver& driver);
   Lane& graph_lane(Driver& driver, const KnownCaptures::Capture& capture);
   Lane* capturing_graph(Driver& driver, StreamHandle stream) {
     const CaptureId id = driver.capture_id(stream);
-    return id == kNoCapture ? nullptr : &graph_lane(driver, driver.captures().follow(stream, id));
+    return id == kNoCapture ? nullptr : &follow(driver, stream, id);
   }
+  // Out of line, or every call on a stream would pay for their stack frames.
+  [[gnu::noinline]] Lane& follow(Driver& driver, StreamHandle stream, CaptureId id);
+  [[gnu::noinline]] Lane* followed_graph(const Lane& lane);
   static bool is_asked(const Lane& lane, bool exists) { return exists || lane.lasts(); }
   static void collect_fences(Lane& lane);
   static bool covered(const Lane& lane, Epoch epoch);
