@@ -17,15 +17,18 @@ std::atomic<StackSource> stack_source{nullptr};
 
 StackId Stacks::find(std::uint64_t fingerprint) {
   const std::lock_guard guard(lock_);
-  const auto found = by_fingerprint_.find(fingerprint);
-  return found == by_fingerprint_.end() ? kNoStack : found->second;
+  const StackId* found = by_fingerprint_.find(fingerprint);
+  return found == nullptr ? kNoStack : *found;
 }
 
 StackId Stacks::add(std::uint64_t fingerprint, StackId parent, const std::vector<Call>& calls) {
   const std::lock_guard guard(lock_);
   // Each run of `exec` makes new code, and so new fingerprints of the same stacks.
   constexpr std::size_t kMostFingerprints = 1 << 18;
-  if (by_fingerprint_.size() >= kMostFingerprints) by_fingerprint_.clear();
+  if (fingerprinted_.size() >= kMostFingerprints) {
+    by_fingerprint_ = {};
+    fingerprinted_.clear();
+  }
   StackId stack = parent;
   for (const Call& call : calls) {
     const StackFrame frame{stack, &*texts_.insert(call.file).first,
@@ -34,7 +37,8 @@ StackId Stacks::add(std::uint64_t fingerprint, StackId parent, const std::vector
     if (added) frames_.push_back(frame);
     stack = entry->second;
   }
-  return by_fingerprint_[fingerprint] = stack;
+  by_fingerprint_.insert(fingerprint, fingerprinted_.emplace_back(stack));
+  return stack;
 }
 
 StackFrame Stacks::frame(StackId stack) {

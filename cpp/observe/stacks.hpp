@@ -5,9 +5,9 @@
 #include <set>
 #include <string>
 #include <tuple>
-#include <unordered_map>
 #include <vector>
 
+#include "base/address_map.hpp"
 #include "base/spin_lock.hpp"
 
 namespace gpuheap {
@@ -43,7 +43,9 @@ class Stacks {
 
  private:
   SpinLock lock_;
-  std::unordered_map<std::uint64_t, StackId> by_fingerprint_;
+  // A job's own work leaves the caches cold, so a lookup costs what it touches: here, two lines.
+  AddressMap<StackId> by_fingerprint_;
+  std::deque<StackId> fingerprinted_;
   std::set<std::string> texts_;
   std::map<StackFrame, StackId> by_frame_;
   std::deque<StackFrame> frames_;
