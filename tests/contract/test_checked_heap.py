@@ -139,8 +139,10 @@ def test_stalled_stream_does_not_let_the_quarantine_take_all_memory(run):
     checked = run("""
         heap = gpuheap.heap()
         stream, stalled = heap.stream(), heap.stream()
+        first = heap.alloc(256, stream=stalled)  # It loads a kernel, which waits for the device.
         latch = device.latch(stalled)
-        heap.alloc(256, stream=stalled).fill(0)
+        first.fill(0, stream=stalled)
+        first.free()
         for _ in range(200):
             heap.alloc(8 * MiB, stream=stream)
         assert heap.stats().peak_held_bytes < 600 * MiB

@@ -51,7 +51,10 @@ def test_correct_program_is_clean_and_checked_throughout(program):
 
 
 def test_only_a_captures_temporaries_go_unchecked():
-    for gaps in gaps_in_both_modes("with_cupy.graph_with_temporaries"):
+    for options in [], ["--precise"]:
+        checked = run_clean("with_cupy.graph_with_temporaries", options=options)
+        assert checked.result == [20, 20, True]  # On CuPy's own pool, it comes out wrong.
+        gaps = checked.summary["unchecked"] + checked.summary["notes"]
         assert ["a graph was being captured" in gap for gap in gaps] == [True], gaps
 
 
