@@ -12,6 +12,12 @@ namespace {
 using Keep = Quarantine::Keep;
 using Stage = Checked::Stage;
 
+bool may_grow_freely(const Stats& stats, std::size_t nbytes) {
+  constexpr std::size_t kPercentOfPeak = 122;
+  const std::size_t peak = std::max(stats.peak_live_bytes, stats.live_bytes + nbytes);
+  return stats.held_bytes + nbytes <= peak / 100 * kPercentOfPeak;
+}
+
 }  // namespace
 
 bool Checker::is_ready_for(Driver& driver, const Request& request) {
@@ -44,11 +50,24 @@ bool Checker::is_ready_for(Driver& driver, const Request& request) {
 std::optional<Loan> Checker::borrow(Heap& heap, const Request& request) {
   const bool can_guard = heap.stitching();
   const Housing housing = can_guard ? state_.options.housing : Housing::RedZones;
-  Request without_growth = request;
-  without_growth.effort = Effort::Reuse;
-  std::optional<Loan> loan = heap.lend(without_growth, housing);
+  // The quarantine moves blocks about, so a loop would need new views on every turn, and each takes
+  // a millisecond to map. So a stitch comes last, after some growth and after a wait.
+  Request whole = request;
+  whole.may_stitch = false;
+  Request reusing = whole;
+  reusing.effort = Effort::Reuse;
+  std::optional<Loan> loan = heap.lend(reusing, housing);
   if (loan || request.effort == Effort::Reuse) return loan;
-  if (!let_streams_catch_up()) return std::nullopt;
+  if (may_grow_freely(heap.stats(), request.nbytes)) {
+    state_.run([&] { state_.quarantine.advance(Keep::WhatFits); });
+    loan = heap.lend(whole, housing);
+  }
+  if (loan) return loan;
+  const bool in_time = let_streams_catch_up([&] {
+    loan = heap.lend(reusing, housing);
+    return loan.has_value();
+  });
+  if (loan || !in_time) return loan;
   loan = heap.lend(request, housing);
   if (loan) return loan;
   yield(heap);

@@ -43,7 +43,7 @@ class Checker final : public Inspector {
 
   bool is_ready_for(Driver& driver, const Request& request);
   std::optional<Loan> borrow(Heap& heap, const Request& request);
-  bool let_streams_catch_up();
+  bool let_streams_catch_up(const std::function<bool()>& has_room);
   bool poison_new(const CheckedPtr& block);
   bool is_stalled();
   CheckedPtr take_in(const Free& free);  // Null for a block that is not checked.

@@ -77,8 +77,9 @@ bool Checker::poison_new(const CheckedPtr& block) {
 
 // A program runs far ahead of its GPU, and a block leaves the quarantine only when that has caught
 // up.
-bool Checker::let_streams_catch_up() {
-  if (await(Keep::WhatFits, kPatience, [&] { return !state_.quarantine.overfull(); })) return true;
+bool Checker::let_streams_catch_up(const std::function<bool()>& has_room) {
+  const auto is_enough = [&] { return !state_.quarantine.overfull() || has_room(); };
+  if (await(Keep::WhatFits, kPatience, is_enough)) return true;
   state_.run([&] { stalled_round_ = state_.rounds.next() - 1; });
   return false;
 }

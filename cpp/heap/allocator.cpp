@@ -30,8 +30,8 @@ Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t s
   });
   tidy(home);
   const std::size_t alignment = std::max(request.alignment, kMinAlignment);
-  const Place place =
-      find_place({home, size, alignment, request.ceiling, request.effort != Effort::Reuse});
+  const Place place = find_place({home, size, alignment, request.ceiling,
+                                  request.effort != Effort::Reuse, request.may_stitch});
   if (!place) return nullptr;
 
   Block& block = records_.create();

@@ -192,7 +192,7 @@ std::vector<Run> Placement::usable_runs(const Wish& wish, Source source) const {
 
 StitchPlan Placement::plan(std::vector<Run> runs, const Wish& wish) const {
   return plan_block(std::move(runs), wish.size, wish.alignment,
-                    backing_.stitching() ? &pages_ : nullptr);
+                    backing_.stitching() && wish.may_stitch ? &pages_ : nullptr);
 }
 
 }  // namespace gpuheap

@@ -22,6 +22,7 @@ class Placement {
     std::size_t alignment;
     std::size_t ceiling;
     bool may_grow;
+    bool may_stitch;
   };
 
   Placement(Extents& extents, Backing& backing, const PageTable& pages, Views& views,

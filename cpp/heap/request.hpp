@@ -30,6 +30,7 @@ struct Request {
   std::size_t alignment = kMinAlignment;
   Effort effort = Effort::Pressure;
   Library library = Library::Buffers;
+  bool may_stitch = true;
   std::size_t ceiling = kUnlimited;   // A second limit on growth, for this request only.
   const std::string* name = nullptr;  // For the journal.
 };

@@ -80,6 +80,20 @@ def test_quarantine_yields_before_an_allocation_fails(run, mode):
     assert "No errors in what was checked" in checked.stderr
 
 
+@pytest.mark.parametrize(("limit", "stitched"), [(None, 0), ("1600MiB", 1)])
+def test_heap_grows_a_little_before_it_stitches(run, limit, stitched):
+    checked = run(f"""
+        heap = gpuheap.Heap(limit={limit!r})
+        blocks = [heap.alloc(64 * MiB) for _ in range(24)]  # gpuheap: ignore[unused]
+        del blocks[::2]
+        gpuheap.verify()
+        heap.alloc(100 * MiB).fill(1)
+        print(heap.stats().stitched_allocations)
+        heap.validate()
+    """)
+    assert (int(checked.stdout), checked.result["complete"]) == (stitched, True)
+
+
 def test_at_the_limit_a_stalled_stream_still_reuses_its_own_memory(run):
     checked = run("""
         heap = gpuheap.Heap(limit="32MiB")
