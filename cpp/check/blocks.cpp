@@ -18,31 +18,41 @@ Span guarded_pages(const Loan& loan) {
 }
 
 void Blocks::add(const CheckedPtr& block) {
-  displace(block->loan.room);
-  by_room_.emplace(block->loan.room.begin, block);
+  const Loan& loan = block->loan;
+  const auto added = by_room_.emplace_hint(make_way(loan.room), loan.room.begin, block);
+  by_start_.insert(loan.span.begin, added->second);
 }
 
-void Blocks::displace(Span reused) {
+Blocks::Rooms::iterator Blocks::make_way(Span reused) {
   const auto next = by_room_.lower_bound(reused.end);
   while (next != by_room_.begin() && std::prev(next)->second->loan.room.overlaps(reused)) {
-    by_room_.erase(std::prev(next));
+    erase(std::prev(next));
   }
+  return next;
+}
+
+void Blocks::erase(Rooms::iterator block) {
+  by_start_.erase(block->second->loan.span.begin);
+  by_room_.erase(block);
+}
+
+void Blocks::remove(const Checked& block) {
+  const CheckedPtr* found = by_start_.find(block.loan.span.begin);
+  if (found != nullptr && found->get() == &block) erase(by_room_.find(block.loan.room.begin));
 }
 
 void Blocks::keep_in_memory(const CheckedPtr& gone) {
   constexpr std::size_t kMostRemembered = 4096;
   gone_.emplace_back(gone);
   if (gone_.size() <= kMostRemembered) return;
-  if (const CheckedPtr oldest = gone_.front().lock()) {
-    const auto found = by_room_.find(oldest->loan.room.begin);
-    if (found != by_room_.end() && found->second == oldest) by_room_.erase(found);
-  }
+  if (const CheckedPtr oldest = gone_.front().lock()) remove(*oldest);
   gone_.pop_front();
 }
 
 void Blocks::forget(const Heap& heap) {
   std::erase_if(by_room_, [&](const auto& entry) {
     if (entry.second->heap != &heap) return false;
+    by_start_.erase(entry.second->loan.span.begin);
     entry.second->heap = nullptr;
     entry.second->stage = Checked::Stage::Gone;
     return true;
@@ -50,9 +60,13 @@ void Blocks::forget(const Heap& heap) {
 }
 
 CheckedPtr Blocks::around(Address address) {
-  const auto after = by_room_.upper_bound(address);
-  if (after == by_room_.begin()) return nullptr;
-  const CheckedPtr& block = std::prev(after)->second;
+  const CheckedPtr* found = by_start_.find(address);
+  if (found == nullptr) {
+    const auto after = by_room_.upper_bound(address);
+    if (after == by_room_.begin()) return nullptr;
+    found = &std::prev(after)->second;
+  }
+  const CheckedPtr& block = *found;
   if (!block->loan.room.contains(address)) return nullptr;
   // The addresses of a block that is gone may have an owner that the checker never heard of.
   const bool taken = block->stage == Checked::Stage::Gone &&

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
+#include "base/address_map.hpp"
 #include "check/order.hpp"
 #include "heap/heap.hpp"
 
@@ -13,7 +15,7 @@ struct Deed {
   const std::string* name = nullptr;
   StackId stack = kNoStack;
 
-  auto operator<=>(const Deed&) const = default;
+  bool operator==(const Deed&) const = default;
 };
 
 using DeedId = std::uint32_t;
@@ -29,7 +31,13 @@ class Deeds {
   const Deed& operator[](DeedId id) const { return all_.at(id - 1); }
 
  private:
-  std::map<Deed, DeedId> ids_;
+  struct Hash {
+    std::size_t operator()(const Deed& deed) const noexcept {
+      return address_of(deed.name) ^ (std::size_t{deed.stack} << 32);
+    }
+  };
+
+  std::unordered_map<Deed, DeedId, Hash> ids_;
   std::vector<Deed> all_;
 };
 
@@ -93,8 +101,8 @@ using CheckedPtr = std::shared_ptr<Checked>;
 class Blocks {
  public:
   void add(const CheckedPtr& block);
-  void displace(Span reused);  // Forgets the blocks that were there before.
-  void remove(const Checked& block) { by_room_.erase(block.loan.room.begin); }
+  void displace(Span reused) { make_way(reused); }  // Forgets the blocks that were there before.
+  void remove(const Checked& block);
   void keep_in_memory(const CheckedPtr& gone);
   void forget(const Heap& heap);
 
@@ -109,7 +117,14 @@ class Blocks {
   }
 
  private:
-  std::map<Address, CheckedPtr> by_room_;
+  using Rooms = std::map<Address, CheckedPtr>;
+
+  Rooms::iterator make_way(Span reused);  // Returns the block that follows.
+  void erase(Rooms::iterator block);
+
+  Rooms by_room_;
+  // Most pointers are to a block's start, and each level of the tree is a miss of the cache.
+  AddressMap<const CheckedPtr> by_start_;
   std::deque<std::weak_ptr<Checked>> gone_;
 };
 

@@ -36,6 +36,14 @@ struct Watcher::UnderWay {
   std::vector<CheckedPtr> trapped;
   bool may_fault = false;
   std::int64_t began_ns = 0;
+
+  // The vectors keep their memory, or each launch would allocate.
+  void clear() {
+    deed = kNoDeed;
+    track = kNoTrack;
+    may_fault = false;
+    for (auto* blocks : {&to_test, &live, &trapped}) blocks->clear();
+  }
 };
 
 Watcher::UnderWay& Watcher::under_way() {
@@ -45,7 +53,8 @@ Watcher::UnderWay& Watcher::under_way() {
 
 void Watcher::before(const Work& work) noexcept {
   const StackId stack = current_stack(/*under_foreign_lock=*/true);
-  UnderWay& now = under_way() = {};
+  UnderWay& now = under_way();
+  now.clear();
   state_.run([&] {
     ++state_.coverage.watched_work;
     state_.copies.thread_went_on();
@@ -64,6 +73,7 @@ Watcher::Namings Watcher::blocks_named_by(const Work& work, DeedId deed) {
     return graph != graphs_.end() ? graph->second : Namings{};
   }
   Namings namings;
+  namings.reserve(work.words.size());
   for (const Word& word : work.words) {
     if (CheckedPtr block = state_.blocks.around(word.value)) {
       namings.push_back({std::move(block), deed, !word.may_be_stale, &word});
@@ -239,7 +249,7 @@ void Watcher::after(const Work& work, bool queued) noexcept {
     if (work.kind == Kind::Download && !work.waits) state_.copies.will_download_to(work.to.address);
     if (queued && work.pageable) state_.copies.was_not_asynchronous(now.deed, work.to.size(), took);
   });
-  now = {};
+  now.clear();
   if (queued && work.waits && work.capture == kNoCapture) saw_done(this_threads_event());
 }
 

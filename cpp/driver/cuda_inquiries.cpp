@@ -62,8 +62,10 @@ bool can_describe_kernels() {
 }
 
 std::shared_ptr<const KernelFacts> describe_kernel(Address handle, const char* symbol) {
-  if (const std::lock_guard guard(kernels.lock); kernels.known.contains(handle)) {
-    return kernels.known.at(handle);
+  {
+    const std::lock_guard guard(kernels.lock);
+    const auto found = kernels.known.find(handle);
+    if (found != kernels.known.end()) return found->second;
   }
   auto facts = std::make_shared<const KernelFacts>(ask_driver(pointer_to(handle), symbol));
   const std::lock_guard guard(kernels.lock);
