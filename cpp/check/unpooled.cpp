@@ -6,41 +6,87 @@ namespace gpuheap::check {
 namespace {
 
 // compute-sanitizer knows the bounds of what cuMemAlloc has returned, to the byte.
-std::size_t segment_size(const Driver& driver, std::size_t nbytes) {
-  return kind_of(driver) == DriverKind::Cuda ? nbytes : round_up(nbytes, kGranule);
-}
+class Segments {
+ public:
+  static std::optional<Address> take(Driver& driver, std::size_t nbytes) {
+    return driver.allocate_segment(size_for(driver, nbytes));
+  }
+  static void give_back(Driver& driver, Span block) {
+    driver.free_segment({block.begin, block.begin + size_for(driver, block.size())});
+  }
 
+ private:
+  static std::size_t size_for(const Driver& driver, std::size_t nbytes) {
+    return kind_of(driver) == DriverKind::Cuda ? nbytes : round_up(nbytes, kGranule);
+  }
+};
+
+// But cuMemAlloc gives a freed address to the very next block, which makes a stale pointer valid.
+class NewAddresses {
+ public:
+  std::optional<Address> take(Driver& driver, std::size_t nbytes) {
+    const std::size_t size = round_up(nbytes, kGranule);
+    const Address begin = driver.reserve(size);
+    Rollback unreserve([&] { driver.unreserve({begin, begin + size}); });
+    const std::optional<Page> page = driver.create_page(size);
+    if (!page) return std::nullopt;
+    Rollback release([&] { driver.release_page(*page); });
+    driver.map(begin, {&*page, 1});
+    release.dismiss();
+    unreserve.dismiss();
+    const std::lock_guard guard(lock_);
+    pages_.emplace(begin, *page);
+    return begin;
+  }
+
+  void give_back(Driver& driver, Span block) {
+    constexpr std::size_t kMostVacant = 4096;  // Addresses run out too.
+    const std::lock_guard guard(lock_);
+    const Page page = pages_.extract(block.begin).mapped();
+    std::deque<Span>& vacant = vacant_[&driver];
+    driver.unmap(vacant.emplace_back(block.begin, block.begin + page.size));
+    driver.release_page(page);
+    if (vacant.size() <= kMostVacant) return;
+    driver.unreserve(vacant.front());
+    vacant.pop_front();
+  }
+
+ private:
+  SpinLock lock_;
+  std::map<Address, Page> pages_;
+  std::map<Driver*, std::deque<Span>> vacant_;
+};
+
+template <class Source>
 class Unpooled final : public Inspector {
  public:
   Address allocate(Heap& heap, const Request& request) override {
     Driver& driver = heap.driver();
-    const std::size_t size = segment_size(driver, request.nbytes);
-    // Freeing the segment again would wait for the device, which no capture survives.
+    // Freeing the block again would wait for the device, which no capture survives.
     if (driver.captures().any_open() || driver.capture_id(request.stream.handle) != kNoCapture) {
       return 0;
     }
-    const std::optional<Address> segment = driver.allocate_segment(size);
-    if (!segment) return 0;
-    Rollback give_back([&] { driver.free_segment({*segment, *segment + size}); });
+    const std::optional<Address> begin = source_.take(driver, request.nbytes);
+    if (!begin) return 0;
+    Rollback give_back([&] { source_.give_back(driver, {*begin, *begin + request.nbytes}); });
     Request growing = request;
     growing.effort = Effort::Wait;
-    if (*segment % request.alignment != 0 || !heap.lend(growing, Housing::Outside, *segment))
-      return 0;
+    if (*begin % request.alignment != 0 || !heap.lend(growing, Housing::Outside, *begin)) return 0;
     give_back.dismiss();
-    return *segment;
+    return *begin;
   }
 
   void freed(Heap& heap, Span span, bool captured) noexcept override {
     Driver& driver = heap.driver();
     heap.end_loan(span.begin, Ending::InOrder);
     if (captured) return;
-    HostFunction::run_outside([&driver, span] {
+    HostFunction::run_outside([this, &driver, span] {
       if (driver.captures().any_open()) return;
       const Waiting waiting;
       const std::unique_ptr<Fence> all_work = driver.fence_device();
       if (all_work == nullptr) return;
       all_work->wait();
-      driver.free_segment({span.begin, span.begin + segment_size(driver, span.size())});
+      source_.give_back(driver, span);
     });
   }
 
@@ -51,12 +97,16 @@ class Unpooled final : public Inspector {
   void refused_access(Span /*span*/) noexcept override {}
   void yield(Heap& /*heap*/) noexcept override {}
   bool let_go(Heap& /*heap*/, bool /*may_wait*/) noexcept override { return true; }
+
+ private:
+  Source source_;
 };
 
 }  // namespace
 
-void start_unpooled() {
-  static Inspector* const unpooled = new Unpooled;
+void start_unpooled(bool new_addresses) {
+  static Inspector* const unpooled =
+      new_addresses ? static_cast<Inspector*>(new Unpooled<NewAddresses>) : new Unpooled<Segments>;
   set_inspectors([](const Driver& /*driver*/) { return unpooled; });
 }
 

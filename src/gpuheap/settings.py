@@ -41,8 +41,9 @@ def observing() -> bool:
     return bool(os.environ.get(OBSERVE_VARIABLE))
 
 
-def unpooled() -> bool:
-    return bool(os.environ.get(UNPOOLED_VARIABLE))
+def unpooled() -> str | None:
+    """The option of `run` that takes each block from the driver, without its dashes."""
+    return os.environ.get(UNPOOLED_VARIABLE) or None
 
 
 def check_mode() -> str | None:

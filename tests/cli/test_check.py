@@ -200,6 +200,22 @@ def test_unpooled_block_goes_back_to_the_driver_at_its_free(gpuheap, write):
     assert (unpooled.stdout, unpooled.returncode) == ("64 64\n", -signal.SIGSEGV)
 
 
+def test_stale_pointer_faults_under_no_reuse_though_newer_blocks_are_live(gpuheap, write):
+    program = """
+        import ctypes, gpuheap
+        addresses = [gpuheap.heap().alloc(64).ptr for _ in range(50)]
+        newer = [gpuheap.heap().alloc(64) for _ in range(50)]
+        newer[-1].fill(1)
+        distinct = {*addresses, *(each.ptr for each in newer)}
+        print(len(distinct), newer[-1].download().sum(), flush=True)
+        ctypes.string_at(addresses[-1], 1)
+    """
+    assert gpuheap("run", write("main.py", program)).returncode == 0
+    ran = gpuheap("run", "--no-reuse", "main.py")
+    assert (ran.stdout, ran.returncode) == ("100 64\n", -signal.SIGSEGV)
+    assert "Choose one" in gpuheap("run", "--no-reuse", "--unpooled", "main.py").stderr
+
+
 def test_huge_block_costs_memory_only_at_its_ends():
     program = """
         import ctypes, resource, gpuheap

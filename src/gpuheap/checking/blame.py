@@ -1,14 +1,17 @@
 """From evidence to findings: what is believed, what is folded, and who is named."""
 
+import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 
 from gpuheap.analysis.findings import Finding, Mention, gravest_first
 from gpuheap.checking import advice, wording
-from gpuheap.checking.evidence import Deed, Evidence, Tally
+from gpuheap.checking.evidence import Block, Deed, Evidence, Tally
 
 # Data may match the poison at the very edge of what was overwritten.
 _SLACK = 16
+# The option of `run` under which compute-sanitizer can see each kind.
+_EXPOSED_BY = {"out-of-bounds": "--unpooled", "use-after-free": "--no-reuse"}
 
 
 def findings_of(
@@ -27,7 +30,7 @@ def findings_of(
 
 def _believed(tallies: list[Tally]) -> Iterator[Tally]:
     """Leave out what is only the echo of another error."""
-    victims = _overrun_by_neighbours(tallies)
+    is_victim = _victims_of_neighbours(tallies)
     explained = {_damage(tally) for tally in tallies if tally.culprit}
     faulty = {tally.block.serial for tally in tallies if tally.block and tally.what != "unused"}
     replays = {
@@ -40,7 +43,9 @@ def _believed(tallies: list[Tally]) -> Iterator[Tally]:
         if tally.what == "stale-write" and (serial, tally.culprit) in replays:
             continue
         if tally.what in ("overrun", "underrun", "stale-write"):
-            if serial in victims or (not tally.culprit and _damage(tally) in explained):
+            if tally.block and is_victim(tally.block):
+                continue
+            if not tally.culprit and _damage(tally) in explained:
                 continue
         elif tally.what == "unused" and serial in faulty:
             continue
@@ -51,7 +56,7 @@ def _damage(tally: Tally) -> object:
     return tally.block and (tally.what, tally.block.serial)
 
 
-def _overrun_by_neighbours(tallies: list[Tally]) -> set[int]:
+def _victims_of_neighbours(tallies: list[Tally]) -> Callable[[Block], bool]:
     """A long overrun crosses its own red zone and goes on into the blocks that follow."""
     damage = [(tally, tally.block) for tally in tallies if tally.block]
     crossed = [
@@ -61,13 +66,16 @@ def _overrun_by_neighbours(tallies: list[Tally]) -> set[int]:
         and tally.begin - _SLACK <= block.end
         and tally.end + _SLACK >= block.room_end
     ]
-    return {
-        block.serial
+    first_crossed = min(crossed, default=math.inf)
+    # By their line, since a tally's example may be any one of the blocks that come from it.
+    lines = {
+        block.allocated_at
         for tally, block in damage
         if tally.what == "underrun"
         and tally.begin - _SLACK <= block.room_begin
-        and any(end <= block.room_begin for end in crossed)
+        and first_crossed <= block.room_begin
     }
+    return lambda block: block.allocated_at in lines and first_crossed <= block.room_begin
 
 
 def _story(tally: Tally) -> object:
@@ -123,9 +131,10 @@ def _trail(tally: Tally) -> Iterator[Mention]:
 
 def _sanitizer_command(tally: Tally, deeds: Iterable[Deed], command: list[str]) -> str | None:
     symbols = dict.fromkeys(deed.symbol for deed in deeds if deed.kind == "kernel")
-    if not symbols or wording.KINDS[tally.what] not in ("out-of-bounds", "use-after-free"):
+    option = _EXPOSED_BY.get(wording.KINDS[tally.what])
+    if not symbols or option is None:
         return None
     filters = [word for symbol in symbols for word in ("--kernel-name", f"kne={symbol}")]
     # Its backtraces of the host keep Python's objects alive, which would hide a use after free.
     sanitizer = "compute-sanitizer", "--show-backtrace=device", *filters
-    return shlex.join(["gpuheap", "run", "--unpooled", "--", *sanitizer, *command])
+    return shlex.join(["gpuheap", "run", option, "--", *sanitizer, *command])

@@ -68,9 +68,10 @@ def start(choice: bool | str) -> None:
     global _session
     asked = choice if isinstance(choice, str) else settings.check_mode()
     if choice is False and asked is None:
-        return _start_unpooled()
+        return _start_unpooled(settings.unpooled() == "no-reuse")
     if settings.observing() or settings.unpooled():
-        raise Error("The checker needs the heap's own blocks, so not --observe or --unpooled.")
+        option = settings.unpooled() or "observe"
+        raise Error(f"The checker needs the heap's own blocks, so not --{option}.")
     mode = parse_mode(choice if asked is None else asked)
     if _session is None:
         _session = Session(mode)

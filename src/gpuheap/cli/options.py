@@ -53,6 +53,12 @@ UnpooledOption = Annotated[
         "--unpooled", help="Take each block from the driver, so that compute-sanitizer sees it."
     ),
 ]
+NoReuseOption = Annotated[
+    bool,
+    typer.Option(
+        "--no-reuse", help="Map each block at new addresses, so that a stale pointer faults."
+    ),
+]
 HtmlOption = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Write a page that works offline."),

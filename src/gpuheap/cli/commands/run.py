@@ -10,6 +10,7 @@ from gpuheap.cli.options import (
     JsonOption,
     LimitOption,
     MaxTraceSizeOption,
+    NoReuseOption,
     NoStitchOption,
     NumPyOption,
     ObserveOption,
@@ -34,6 +35,7 @@ def run(
     driver: DriverOption = None,
     no_stitch: NoStitchOption = False,
     unpooled: UnpooledOption = False,
+    no_reuse: NoReuseOption = False,
     numpy: NumPyOption = False,
     json: JsonOption = None,
 ) -> None:
@@ -45,13 +47,17 @@ def run(
     target = parse_target(context.args)
     if max_trace_size is not None and trace is None:
         raise InvalidArgumentError("--max-trace-size needs -o TRACE.")
-    if observe and (limit is not None or no_stitch or unpooled):
+    if unpooled and no_reuse:
+        raise InvalidArgumentError("Choose one of --unpooled and --no-reuse.")
+    bypass = "unpooled" if unpooled else "no-reuse" if no_reuse else None
+    if observe and (limit is not None or no_stitch or bypass):
         raise InvalidArgumentError(
-            "--observe changes no allocator, so --limit, --no-stitch and --unpooled cannot act."
+            "--observe changes no allocator, so --limit, --no-stitch, --unpooled and --no-reuse "
+            "cannot act."
         )
-    if unpooled and (limit is not None or numpy):
+    if bypass and (limit is not None or numpy):
         raise InvalidArgumentError(
-            "--unpooled takes each block from the driver, so --limit and --numpy cannot act."
+            f"--{bypass} takes each block from the driver, so --limit and --numpy cannot act."
         )
     if trace is not None:
         refuse_to_overwrite("-o", Path(trace), target.script)
@@ -64,7 +70,7 @@ def run(
         writer = WriterProcess(trace, max_trace_size, records="children", observed=observe)
     variables = {
         settings.OBSERVE_VARIABLE: "1" if observe else None,
-        settings.UNPOOLED_VARIABLE: "1" if unpooled else None,
+        settings.UNPOOLED_VARIABLE: bypass,
     }
     outcome = launch.run(variables, writer)
     summary.tell(outcome, observed=observe)
