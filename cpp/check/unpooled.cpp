@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include "base/error.hpp"
 #include "check/session.hpp"
 #include "driver/known_captures.hpp"
@@ -26,11 +28,11 @@ class NewAddresses {
  public:
   std::optional<Address> take(Driver& driver, std::size_t nbytes) {
     const std::size_t size = round_up(nbytes, kGranule);
-    const Address begin = driver.reserve(size);
-    Rollback unreserve([&] { driver.unreserve({begin, begin + size}); });
     const std::optional<Page> page = driver.create_page(size);
     if (!page) return std::nullopt;
     Rollback release([&] { driver.release_page(*page); });
+    const Address begin = driver.reserve(size);
+    Rollback unreserve([&] { driver.unreserve({begin, begin + size}); });
     driver.map(begin, {&*page, 1});
     release.dismiss();
     unreserve.dismiss();
@@ -42,13 +44,17 @@ class NewAddresses {
   void give_back(Driver& driver, Span block) {
     constexpr std::size_t kMostVacant = 4096;  // Addresses run out too.
     const std::lock_guard guard(lock_);
-    const Page page = pages_.extract(block.begin).mapped();
+    const Page page = pages_.at(block.begin);
+    const Span mapped{block.begin, block.begin + page.size};
+    driver.unmap(mapped);
+    pages_.erase(block.begin);
     std::deque<Span>& vacant = vacant_[&driver];
-    driver.unmap(vacant.emplace_back(block.begin, block.begin + page.size));
+    vacant.push_back(mapped);
     driver.release_page(page);
     if (vacant.size() <= kMostVacant) return;
-    driver.unreserve(vacant.front());
+    const Span oldest = vacant.front();
     vacant.pop_front();
+    driver.unreserve(oldest);
   }
 
  private:
@@ -102,12 +108,18 @@ class Unpooled final : public Inspector {
   Source source_;
 };
 
+template <class Source>
+void start_with() {
+  static std::atomic<Inspector*> unpooled{new Unpooled<Source>};
+  // A child has none of its parent's blocks, and may have its lock as another thread held it.
+  pthread_atfork(nullptr, nullptr, [] { unpooled = new Unpooled<Source>; });
+  set_inspectors([](const Driver& /*driver*/) { return unpooled.load(); });
+}
+
 }  // namespace
 
 void start_unpooled(bool new_addresses) {
-  static Inspector* const unpooled =
-      new_addresses ? static_cast<Inspector*>(new Unpooled<NewAddresses>) : new Unpooled<Segments>;
-  set_inspectors([](const Driver& /*driver*/) { return unpooled; });
+  new_addresses ? start_with<NewAddresses>() : start_with<Segments>();
 }
 
 }  // namespace gpuheap::check

@@ -216,6 +216,26 @@ def test_stale_pointer_faults_under_no_reuse_though_newer_blocks_are_live(gpuhea
     assert "Choose one" in gpuheap("run", "--no-reuse", "--unpooled", "main.py").stderr
 
 
+@pytest.mark.parametrize("option", ["--unpooled", "--no-reuse"])
+def test_without_a_pool_a_huge_request_is_out_of_memory_and_a_child_allocates(
+    gpuheap, write, option
+):
+    program = """
+        import os, gpuheap
+        kept = gpuheap.heap().alloc(64)
+        try:
+            gpuheap.heap().alloc(1 << 50)
+        except gpuheap.OutOfMemoryError:
+            print("no room", flush=True)
+        if os.fork() == 0:
+            del kept
+            gpuheap.heap().alloc(64).fill(1)
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert gpuheap("run", option, write("main.py", program)).stdout == "no room\n7\n"
+
+
 def test_huge_block_costs_memory_only_at_its_ends():
     program = """
         import ctypes, resource, gpuheap

@@ -62,7 +62,7 @@ def run(
     if trace is not None:
         refuse_to_overwrite("-o", Path(trace), target.script)
     launch = Launch(
-        target, driver=driver, limit=limit, no_stitch=no_stitch or unpooled, numpy=numpy
+        target, driver=driver, limit=limit, no_stitch=no_stitch or bool(bypass), numpy=numpy
     )
     output = Output(json, source=target.script)
     writer = None
