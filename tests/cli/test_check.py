@@ -225,8 +225,8 @@ def test_without_a_pool_a_huge_request_is_out_of_memory_and_a_child_allocates(
         kept = gpuheap.heap().alloc(64)
         try:
             gpuheap.heap().alloc(1 << 50)
-        except gpuheap.OutOfMemoryError:
-            print("no room", flush=True)
+        except gpuheap.OutOfMemoryError as error:
+            print("no room" if "asked for 1.0 PiB" in str(error) else error, flush=True)
         if os.fork() == 0:
             del kept
             gpuheap.heap().alloc(64).fill(1)
