@@ -50,8 +50,12 @@ void Faults::blame_bad_address() {
   } else {
     for (const Launch* launch : running) seen.suspects.push_back(launch->deed);
   }
-  // CUDA gives no address. Of several blocks, the smallest is the likeliest to be too small.
-  std::ranges::stable_sort(seen.other_blocks, {}, [](auto& one) { return one->loan.span.size(); });
+  // CUDA gives no address. Guards are for reads, since red zones show writes, and a block that had
+  // no work before holds nothing to read. Of the rest, the smallest is likeliest to be too small.
+  std::ranges::stable_sort(seen.other_blocks, {}, [&](const CheckedPtr& block) {
+    const bool is_new = block->written.size() == 0 && block->given_to == std::vector{seen.culprit};
+    return std::pair(is_new, block->loan.span.size());
+  });
   CheckedPtr likeliest;
   if (!seen.other_blocks.empty()) {
     likeliest = seen.other_blocks.front();

@@ -15,6 +15,32 @@ void Batch::probe_for_use(const Checked& block) {
   add(probes_, {begin, begin + std::min(most, block.loan.span.size())}, sweep::Action::Probe, 0);
 }
 
+void Batch::probe_download(const Checked& block, const Rows& source, DeedId download) {
+  const auto probe = [&](Span doubtful, bool is_whole_source) {
+    constexpr std::size_t kBeyondChance = 4;  // Fewer bytes could be data that looks like poison.
+    const Span poisoned = block.parts_for_poison().front();
+    if (poisoned.contains(doubtful.begin)) doubtful.end = std::min(doubtful.end, poisoned.end);
+    if (doubtful.size() < kBeyondChance) return;
+    add(probes_, doubtful, sweep::Action::Probe, download << 1 | (is_whole_source ? 1 : 0));
+  };
+  const Span all = source.span();
+  const Span written = block.written;
+  const bool is_partly_written = written.overlaps(all);
+  if (!is_partly_written)
+    probe(source.has_gaps() ? Span{all.begin, all.begin + source.width} : all, true);
+  if (source.has_gaps()) return;
+  if (!block.given_to.empty()) {
+    // Nothing tells where a kernel wrote, but one with too few threads leaves the end out.
+    constexpr std::size_t kBeyondAnyPadding = 512;
+    const Span end{all.end - kBeyondAnyPadding, all.end};
+    if (all.size() > kBeyondAnyPadding && !written.overlaps(end)) probe(end, false);
+  } else if (is_partly_written) {
+    probe(all.end > written.end ? Span{written.end, all.end}
+                                : Span{std::min(all.begin, written.begin), written.begin},
+          false);
+  }
+}
+
 void Sweeps::add_device(Driver& driver, std::unique_ptr<Sweeper> sweeper) {
   static_assert(sizeof(Pinned) <= kGranule);
   const std::optional<Address> memory = driver.allocate_pinned(kGranule);

@@ -18,9 +18,7 @@ class Batch {
     for (const Span part : block.parts_for_poison()) test(part, culprit);
   }
   void probe_for_use(const Checked& block);
-  void probe_source(Span span, DeedId download, bool is_whole_source) {
-    add(probes_, span, sweep::Action::Probe, download << 1 | (is_whole_source ? 1 : 0));
-  }
+  void probe_download(const Checked& block, const Rows& source, DeedId download);
 
   [[nodiscard]] bool empty() const { return probes_.empty() && others_.empty(); }
 

@@ -159,7 +159,6 @@ void Watcher::note_use(const Naming& naming, Moment moment) {
 }
 
 void Watcher::inspect_copy(const Work& work, const Naming& naming, Batch& first) {
-  constexpr std::size_t kBeyondChance = 4;  // Fewer bytes could be data that looks like poison.
   Checked& block = *naming.block;
   const Span own = block.loan.span;
   const Rows& rows = *naming.rows;
@@ -179,19 +178,9 @@ void Watcher::inspect_copy(const Work& work, const Naming& naming, Batch& first)
     written = {written.size() > 0 ? std::min(written.begin, touched.begin) : touched.begin,
                std::max(written.end, end)};
   }
-  if (work.kind != Kind::Download || &block.driver() != work.queue.device) return;
-
-  Span doubtful = rows.has_gaps() ? Span{rows.address, rows.address + rows.width} : touched;
-  const bool whole = !written.overlaps(touched);
-  if (!whole) {
-    if (rows.has_gaps() || !block.given_to.empty()) return;
-    doubtful = touched.end > written.end
-                   ? Span{written.end, touched.end}
-                   : Span{std::min(touched.begin, written.begin), written.begin};
+  if (work.kind == Kind::Download && &block.driver() == work.queue.device) {
+    first.probe_download(block, rows, naming.deed);
   }
-  const Span poisoned = block.parts_for_poison().front();
-  if (poisoned.contains(doubtful.begin)) doubtful.end = std::min(doubtful.end, poisoned.end);
-  if (doubtful.size() >= kBeyondChance) first.probe_source(doubtful, naming.deed, whole);
 }
 
 // A copy is proof. A kernel's argument is not, so the block's poison is tested after the launch,

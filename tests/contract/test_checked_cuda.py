@@ -26,6 +26,7 @@ CASES = [
     ("write_after_free_through_an_inner_pointer_in_a_large_argument", "", STALE),
     ("write_after_free_that_no_argument_shows", "--precise", STALE),
     ("wild_write_among_other_launches", "--precise", {"kernel": "write_bytes", "nbytes": 4096}),
+    ("read_past_an_input_that_is_larger_than_the_output", "--guard", {"nbytes": 4096}),
     ("replay_after_free", "--precise", STALE | {"kernel": "read_bytes"}),
     ("replay_after_free_with_no_update", "", STALE | {"kernel": "write_bytes"}),
     ("replay_with_a_leftover_pointer", "", STALE | ADVICE | {"kernel": MARK_USED}),

@@ -30,6 +30,8 @@ ERRORS = [
     ("free_under_a_stalled_kernel", "", {"kind": "stream-race", "kernel": "write_bytes"}),
     ("download_of_nothing", "", {"kind": "uninitialized", "offset": 0}),
     ("download_of_half", "", {"kind": "uninitialized", "severity": "warning", "offset": 2048}),
+    ("download_after_too_few_threads", "", {"kind": "uninitialized", "severity": "warning"}),
+    ("download_after_a_kernel_that_only_reads", "", {"kind": "uninitialized", "offset": 0}),
 ]
 ADVICE = [
     ("matrix_uploaded_every_turn", {"kind": "needless-copy", "nbytes": 29 * 64 * 64 * 8}),

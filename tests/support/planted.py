@@ -164,6 +164,18 @@ def download_of_half(wrong):
     values.download()  # used
 
 
+def download_after_too_few_threads(wrong):
+    values = heap.alloc(4096, stream=stream)  # allocated
+    kernels.write(values.ptr, 0, 4096 - (512 if wrong else 511), stream)()
+    values.download()  # used
+
+
+def download_after_a_kernel_that_only_reads(wrong):
+    values = heap.alloc(4096, stream=stream)  # allocated
+    (kernels.read if wrong else kernels.write)(values.ptr, 0, 4096, stream)()
+    values.download()  # used
+
+
 def matrix_uploaded_every_turn(wrong):
     matrix, residual = random.random((64, 64)), heap.alloc(4096, stream=stream)
     on_device = heap.alloc(matrix.nbytes, stream=stream)

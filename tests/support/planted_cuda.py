@@ -234,6 +234,14 @@ def wild_write_among_other_launches(wrong):
     stream.synchronize()
 
 
+def read_past_an_input_that_is_larger_than_the_output(wrong):
+    matrix = heap.alloc(4096, stream=stream)  # allocated
+    matrix.fill(0)
+    sums = heap.alloc(64, stream=stream)
+    kernels.mark_used([sums.ptr, matrix.ptr + 4095 + wrong], [matrix.ptr], stream)()  # used
+    stream.synchronize()
+
+
 def overrun_and_then_a_fault(wrong):
     values = heap.alloc(100, stream=stream)
     kernels.write(values.ptr, 0, 100 + wrong, stream)()

@@ -38,8 +38,11 @@ def _believed(tallies: list[Tally]) -> Iterator[Tally]:
         for tally in tallies
         if tally.block and tally.what == "replay" and tally.sure
     }
+    unwritten = {_source(tally) for tally in tallies if tally.what == "unwritten" and tally.sure}
     for tally in tallies:
         serial = tally.block and tally.block.serial
+        if tally.what == "unwritten" and not tally.sure and _source(tally) in unwritten:
+            continue
         if tally.what == "stale-write" and (serial, tally.culprit) in replays:
             continue
         if tally.what in ("overrun", "underrun", "stale-write"):
@@ -54,6 +57,10 @@ def _believed(tallies: list[Tally]) -> Iterator[Tally]:
 
 def _damage(tally: Tally) -> object:
     return tally.block and (tally.what, tally.block.serial)
+
+
+def _source(tally: Tally) -> object:
+    return tally.block and (tally.block.allocated_at, tally.culprit)
 
 
 def _victims_of_neighbours(tallies: list[Tally]) -> Callable[[Block], bool]:

@@ -59,7 +59,7 @@ def _about_block(tally: Tally, block: Block) -> str:
             return f"A copy or fill of {part} ran past the end of {one}, and was refused."
         case "fault":
             others = len(tally.other_blocks)
-            doubt = f" That is the smallest of the {others + 1} that it was given." * bool(others)
+            doubt = f" That is the likeliest of the {others + 1} that it was given." * bool(others)
             return (
                 f"{who} touched an address with no memory, probably outside {one}, and killed "
                 f"the context.{doubt}"
@@ -84,7 +84,11 @@ def _about_block(tally: Tally, block: Block) -> str:
         case "driver-free":
             return f"CUDA was asked to free {one} that is the heap's."
         case "unwritten":
-            return f"{part.capitalize()} of {one} went to the host, and nothing had written them."
+            hint = " If it is filled only in part on purpose, copy only that part." * (
+                not tally.sure
+            )
+            some = part.capitalize() if tally.sure else f"At least {part}"
+            return f"{some} of {one} went to the host, and nothing had written them.{hint}"
         case _:
             doubt = " The address may only have been at hand, and not used." * (not tally.sure)
             tell = _TELL_OF_STREAM.get(block.library)
