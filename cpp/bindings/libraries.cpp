@@ -3,6 +3,7 @@
 #include "bindings/libraries.hpp"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -70,10 +71,11 @@ class LibraryHeap {
 
   std::size_t idle_bytes() { return heap_->idle_bytes(); }
 
-  std::optional<Address> block_around(Address address) {
+  // Its start and size.
+  std::optional<std::pair<Address, std::size_t>> block_around(Address address) {
     const Location found = heap_->locate(address);
     if (found.kind != Location::Kind::Block) return std::nullopt;
-    return found.span.begin;
+    return std::pair(found.span.begin, found.span.size());
   }
 
  private:

@@ -190,4 +190,4 @@ def test_block_is_found_from_any_address_in_it(heap):
     numba = _core.LibraryHeap(heap, "numba")
     block = numba.allocate_for_any_stream(4 * MiB)
     found = [numba.block_around(block + offset) for offset in (-1, 0, 4 * MiB - 1, 4 * MiB)]
-    assert found == [None, block, block, None]
+    assert found == [None, (block, 4 * MiB), (block, 4 * MiB), None]

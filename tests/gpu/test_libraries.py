@@ -23,6 +23,7 @@ LIBRARY_OF = {"with_cupy": "cupy", "with_numba": "numba", "with_cuda_core": "cud
         ("with_cupy.short_lived_streams_in_threads", {}),
         ("with_cupy.pinned_memory", {}),
         ("with_numba.slices_outlive_their_array", {}),
+        ("with_numba.fills_by_the_size_of_an_allocation", {}),
         ("with_numba.streams_keep_their_arrays", {}),
         ("with_numba.runs_out", {}),
         ("with_numba.resets_and_closes", {}),

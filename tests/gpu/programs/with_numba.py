@@ -4,6 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from numba import cuda
+from numba.cuda.cudadrv import driver
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 MiB = 1 << 20
@@ -35,6 +36,13 @@ def slices_outlive_their_array():
     on_host = np.zeros(3, int)
     copy_after[1, 3](0, tail, on_host)
     return [on_host.tolist(), len(others), raw(0).size]
+
+
+def fills_by_the_size_of_an_allocation():
+    arrays = [cuda.to_device(np.ones(10, "u4")) for _ in range(3)]
+    size = driver.device_memory_size(arrays[1])
+    driver.device_memset(arrays[1], 0, size)
+    return [size, *(int(array.copy_to_host().sum()) for array in arrays)]
 
 
 def streams_keep_their_arrays():

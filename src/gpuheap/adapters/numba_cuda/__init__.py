@@ -27,6 +27,7 @@ def attach() -> None:
         raise Error("The program has given it another one. Leave out `set_memory_manager`.")
 
     ipc.enable()
+    manager.answer_for_sizes()
     driver.config.CUDA_MEMORY_MANAGER = manager.__name__
     driver.set_memory_manager(manager.HeapManager)
     for device in driver.driver.list_devices():

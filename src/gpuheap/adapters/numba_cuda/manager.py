@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from cuda.bindings.driver import CUdeviceptr, CUresult
+from numba.cuda import current_context
 from numba.cuda.cudadrv import driver
 
 from gpuheap import _core, adapters
@@ -65,7 +66,12 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         if block is None:
             return super().get_ipc_handle(memory)
         source = self.context.device.get_device_identity()
-        return ipc.offer(self._heap, memory, block, address - block, source)
+        start, _ = block
+        return ipc.offer(self._heap, memory, start, address - start, source)
+
+    def size_of_block(self, address: int) -> int | None:
+        block = self._blocks.block_around(address)
+        return block and block[1]
 
     def reset(self) -> None:
         super().reset()
@@ -74,6 +80,22 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
 
 
 _numba_memory_manager = HeapManager  # What Numba looks for in the module that its setting names.
+
+
+def answer_for_sizes() -> None:
+    """The driver would give the size of a whole page, and a fill of that wipes other blocks."""
+    ask_driver = driver.device_memory_size
+
+    @functools.wraps(ask_driver)
+    def device_memory_size(devmem: Any) -> Any:
+        if getattr(devmem, "_cuda_memsize_", None) is None:
+            manager = current_context().memory_manager
+            address = driver.device_pointer(devmem) or 0
+            if isinstance(manager, HeapManager) and (size := manager.size_of_block(address)):
+                return size
+        return ask_driver(devmem)
+
+    driver.device_memory_size = device_memory_size
 
 
 def take_over(context: Any) -> None:
