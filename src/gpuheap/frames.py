@@ -11,6 +11,7 @@ THREAD_FILE = "<native thread>"  # Stands alone, with the thread's name, where t
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 _STANDARD = re.compile(r"<frozen |.*/lib(?:64)?/python3\.\d+t?/")
+_TEST = re.compile(r"/tests/(?:[^/]+/)*test_[^/]*\.py$")
 _OURS = f"{Path(__file__).parent}/"
 
 
@@ -28,7 +29,8 @@ def library_of(file: str) -> str | None:
     if file == AUTOGRAD_FILE or "/torchinductor_" in file or file.startswith("<eval_with_key>"):
         return "torch"
     if installed := _INSTALLED.match(file):
-        return installed[1]
+        # Whoever runs an installed package's tests has no other code to be shown.
+        return None if _TEST.search(file, installed.end()) else installed[1]
     return "python" if file == THREAD_FILE or _STANDARD.match(file) else None
 
 
