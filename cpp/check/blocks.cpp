@@ -21,6 +21,9 @@ void Blocks::add(const CheckedPtr& block) {
   const Loan& loan = block->loan;
   const auto added = by_room_.emplace_hint(make_way(loan.room), loan.room.begin, block);
   by_start_.insert(loan.span.begin, added->second);
+  for (Address at = round_down(loan.room.begin, kDistrict); at < loan.room.end; at += kDistrict) {
+    has_had_blocks_[at / kDistrict % has_had_blocks_.size()] = true;
+  }
 }
 
 Blocks::Rooms::iterator Blocks::make_way(Span reused) {
@@ -60,18 +63,23 @@ void Blocks::forget(const Heap& heap) {
 }
 
 CheckedPtr Blocks::around(Address address) {
-  const CheckedPtr* found = by_start_.find(address);
-  if (found == nullptr) {
-    const auto after = by_room_.upper_bound(address);
-    if (after == by_room_.begin()) return nullptr;
-    found = &std::prev(after)->second;
-  }
-  const CheckedPtr& block = *found;
-  if (!block->loan.room.contains(address)) return nullptr;
-  // The addresses of a block that is gone may have an owner that the checker never heard of.
-  const bool taken = block->stage == Checked::Stage::Gone &&
-                     block->heap->locate(address).kind != Location::Kind::Unused;
-  return taken ? nullptr : block;
+  const CheckedPtr* found = last_around(address);
+  return found == nullptr || has_new_owner(**found, address) ? nullptr : *found;
+}
+
+const CheckedPtr* Blocks::last_around(Address address) {
+  if (!has_had_blocks_[address / kDistrict % has_had_blocks_.size()]) return nullptr;
+  if (const CheckedPtr* found = by_start_.find(address)) return found;
+  const auto after = by_room_.upper_bound(address);
+  if (after == by_room_.begin()) return nullptr;
+  const CheckedPtr& block = std::prev(after)->second;
+  return block->loan.room.contains(address) ? &block : nullptr;
+}
+
+// The addresses of a block that is gone may have an owner that the checker never heard of.
+bool Blocks::has_new_owner(const Checked& block, Address address) {
+  return block.stage == Checked::Stage::Gone &&
+         block.heap->locate(address).kind != Location::Kind::Unused;
 }
 
 CheckedPtr Blocks::guarded_by(Address address) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <deque>
 #include <unordered_map>
 
@@ -108,6 +109,9 @@ class Blocks {
 
   // The block whose room has the address, or null.
   CheckedPtr around(Address address);
+  // The same, but a block that is gone is given without asking `has_new_owner`, which is slow.
+  const CheckedPtr* last_around(Address address);
+  static bool has_new_owner(const Checked& block, Address address);
   // The block whose guard has it.
   CheckedPtr guarded_by(Address address);
 
@@ -122,6 +126,9 @@ class Blocks {
   Rooms::iterator make_way(Span reused);  // Returns the block that follows.
   void erase(Rooms::iterator block);
 
+  // A launch has dozens of words that point into the host's stack and heap. They end here.
+  static constexpr std::size_t kDistrict = 64 * MiB;
+  std::bitset<32768> has_had_blocks_;  // By district, wrapping around.
   Rooms by_room_;
   // Most pointers are to a block's start, and each level of the tree is a miss of the cache.
   AddressMap<const CheckedPtr> by_start_;

@@ -59,7 +59,7 @@ void Watcher::before(const Work& work) noexcept {
     ++state_.coverage.watched_work;
     state_.copies.thread_went_on();
     now.deed = state_.deeds.id_of({work.kind, work.name, stack});
-    const Namings namings = blocks_named_by(work, now.deed);
+    const Namings& namings = blocks_named_by(work, now.deed);
     for (const Naming& naming : namings) naming.block->named = true;
     work.capture != kNoCapture ? note_capture(work.capture, namings) : prepare(work, namings);
   });
@@ -67,24 +67,42 @@ void Watcher::before(const Work& work) noexcept {
   now.began_ns = now_ns();
 }
 
-Watcher::Namings Watcher::blocks_named_by(const Work& work, DeedId deed) {
+const Watcher::Namings& Watcher::blocks_named_by(const Work& work, DeedId deed) {
+  namings_.clear();
   if (work.kind == Kind::Graph) {
     const auto graph = graphs_.find(work.graph);
-    return graph != graphs_.end() ? graph->second : Namings{};
+    return graph != graphs_.end() ? graph->second : namings_;
   }
-  Namings namings;
-  namings.reserve(work.words.size());
   for (const Word& word : work.words) {
-    if (CheckedPtr block = state_.blocks.around(word.value)) {
-      namings.push_back({std::move(block), deed, !word.may_be_stale, &word});
+    const CheckedPtr* block = state_.blocks.last_around(word.value);
+    if (block == nullptr) continue;
+    if ((*block)->stage == Stage::Live || is_worth_a_test(work, deed, word, **block)) {
+      namings_.push_back({*block, deed, !word.may_be_stale, &word});
     }
   }
   for (const Rows* end : {&work.from, &work.to}) {
     if (CheckedPtr block = end->size() > 0 ? state_.blocks.around(end->address) : nullptr) {
-      namings.push_back({.block = std::move(block), .deed = deed, .rows = end});
+      namings_.push_back({.block = std::move(block), .deed = deed, .rows = end});
     }
   }
-  return namings;
+  return namings_;
+}
+
+// The unused slots of a large argument hold a stale pointer on every turn of a loop, and each test
+// costs a trap or a sweep of the whole block. A slot that is in use holds one only by an error, and
+// the first test finds that.
+bool Watcher::is_worth_a_test(const Work& work, DeedId deed, const Word& word,
+                              const Checked& freed) {
+  constexpr int kTestsOfASlot = 3;
+  const bool can_be_tested = freed.quarantined() || word.value == freed.loan.span.begin;
+  if (!can_be_tested || work.capture != kNoCapture) return false;
+  if (!word.may_be_stale || work.kind != Kind::Kernel || state_.options.precise) {
+    return !Blocks::has_new_owner(freed, word.value);
+  }
+  int& tests = tests_of_slot_[std::uint64_t{deed} << 16 | word.slot];
+  if (tests == kTestsOfASlot || Blocks::has_new_owner(freed, word.value)) return false;
+  ++tests;
+  return true;
 }
 
 // A graph's arguments show only now. Whatever is freed already can be nothing but a stale pointer.

@@ -34,7 +34,8 @@ class Watcher final : public Onlooker {
   struct UnderWay;
 
   static UnderWay& under_way();
-  Namings blocks_named_by(const Work& work, DeedId deed);
+  const Namings& blocks_named_by(const Work& work, DeedId deed);
+  bool is_worth_a_test(const Work& work, DeedId deed, const Word& word, const Checked& freed);
   void note_capture(CaptureId capture, const Namings& namings);
   void prepare(const Work& work, const Namings& namings);
   void note_use(const Naming& naming, Moment moment);
@@ -44,6 +45,8 @@ class Watcher final : public Onlooker {
 
   State& state_;
   std::map<Address, Namings> graphs_;
+  Namings namings_;  // Of the work at hand. It keeps its memory, or each launch would allocate.
+  std::unordered_map<std::uint64_t, int> tests_of_slot_;  // By deed and slot.
 };
 
 }  // namespace gpuheap::check

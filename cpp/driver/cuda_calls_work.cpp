@@ -54,7 +54,8 @@ void scan(char* argument, KernelFacts::Parameter parameter) {
     Address value = 0;
     std::memcpy(&value, argument + at, sizeof value);
     if (value < kLowestPointer || value >= kHighestPointer) continue;
-    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain});
+    const auto slot = static_cast<std::uint16_t>((parameter.offset + at) / sizeof(Address));
+    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain, slot});
   }
 }
 

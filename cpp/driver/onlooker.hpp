@@ -25,6 +25,7 @@ struct Word {
   void* place = nullptr;  // Null where it cannot be changed.
   // Large arguments have padding and unused slots, which hold the pointers of earlier launches.
   bool may_be_stale = false;
+  std::uint16_t slot = 0;  // Counts words from the first argument.
 };
 
 struct Work {

@@ -24,7 +24,9 @@ Location Heap::locate(Address address) {
     if (!usable) return {Location::Kind::Unused};
     return {Location::Kind::Block, lent->loan.span, lent->block->library};
   }
-  if (const Block* block = allocator.find_at_or_before(address)) {
+  // Once asked, the allocator keeps its blocks in order, which would slow every loan.
+  const bool all_lent = loans_ != nullptr && loans_->all().size() == allocator.blocks.size();
+  if (const Block* block = all_lent ? nullptr : allocator.find_at_or_before(address)) {
     const Span span{block->place.address, block->place.address + block->requested};
     if (address < span.begin + block->size && block->state == Block::State::Live && !retired_) {
       return {Location::Kind::Block, span, block->library};

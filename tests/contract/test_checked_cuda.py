@@ -24,6 +24,8 @@ CASES = [
     ("read_after_free", "", STALE | {"kernel": "read_bytes"}),
     ("write_after_free_through_a_large_argument", "", STALE | {"kernel": MARK_USED}),
     ("write_after_free_through_an_inner_pointer_in_a_large_argument", "", STALE),
+    ("write_after_free_beside_a_slot_that_is_always_stale", "", STALE | {"kernel": MARK_USED}),
+    ("write_after_free_through_a_slot_that_was_long_ignored", "--precise", {"kernel": MARK_USED}),
     ("write_after_free_that_no_argument_shows", "--precise", STALE),
     ("wild_write_among_other_launches", "--precise", {"kernel": "write_bytes", "nbytes": 4096}),
     ("read_past_an_input_that_is_larger_than_the_output", "--guard", {"nbytes": 4096}),

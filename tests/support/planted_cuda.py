@@ -201,6 +201,25 @@ def write_after_free_through_a_large_argument(wrong):
     CudaLaunches("cuLaunchKernelEx", packed=True).mark_used([used], [unused], stream)()  # used
 
 
+def write_after_free_beside_a_slot_that_is_always_stale(wrong):
+    live, leftover = heap.alloc(64, stream=stream), gpuheap.malloc(64)
+    gpuheap.free(leftover)
+    for turn in range(20):
+        values = gpuheap.malloc(128)  # allocated
+        if wrong and turn == 19:
+            gpuheap.free(values)  # freed
+        kernels.mark_used([live.ptr, values], [leftover], stream)()  # used
+
+
+def write_after_free_through_a_slot_that_was_long_ignored(wrong):
+    live = heap.alloc(64, stream=stream)
+    freed = gpuheap.malloc(128)  # allocated
+    gpuheap.free(freed)  # freed
+    for turn in range(20):
+        used = [live.ptr, freed] if wrong and turn == 19 else [live.ptr]
+        kernels.mark_used(used, [freed], stream)()  # used
+
+
 def write_after_free_through_an_inner_pointer_in_a_large_argument(wrong):
     live = heap.alloc(64, stream=stream)
     freed = heap.alloc(1 << 20, stream=stream)  # allocated
