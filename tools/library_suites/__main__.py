@@ -1,6 +1,6 @@
 """Runs each named suite with and without gpuheap, and fails on a difference with no known cause.
 
-With --check it also fails on any error or warning of the checker.
+With --check it also fails on any error or warning of the checker that is not known to be real.
 """
 
 import argparse
@@ -52,14 +52,22 @@ def _read_case(case: ElementTree.Element) -> tuple[str, Outcome]:
     return name, Outcome(status, None if digest is None else digest.get("value"))
 
 
-def is_clean(summary: dict) -> bool:
+def is_clean(summary: dict, suite: Suite) -> bool:
     """Print the checker's verdict. A run in which it saw no block is not clean."""
     complaints = [each for each in summary["findings"] if each["severity"] != "advice"]
     blocks, calls = summary["checked_blocks"], summary["watched_calls"]
     print(f"  {len(complaints)} errors and warnings in {blocks:,} blocks and {calls:,} calls")
-    for line in *map(json.dumps, complaints), *summary["unchecked"], *summary["notes"]:
+    causes = [
+        next((error.cause for error in suite.errors if error.explains(each)), None)
+        for each in complaints
+    ]
+    for finding, cause in zip(complaints, causes, strict=True):
+        print(
+            f"  {finding['message']} {cause}" if cause else f"  UNEXPLAINED {json.dumps(finding)}"
+        )
+    for line in *summary["unchecked"], *summary["notes"]:
         print(f"  {line}")
-    return blocks > 0 and not complaints
+    return blocks > 0 and all(causes)
 
 
 def compare(name: str, folder: Path, processes: int, check: bool) -> bool:
@@ -77,7 +85,7 @@ def compare(name: str, folder: Path, processes: int, check: bool) -> bool:
     summary = json.loads(summary_file.read_text())
     usage = summary["libraries"].get(suite.library, {})
     print(f"  {usage.get('allocations', 0):,} allocations by {suite.library} on the heap")
-    clean = not check or is_clean(summary)
+    clean = not check or is_clean(summary, suite)
 
     explained = True
     for test in sorted(plain.keys() | ours.keys()):

@@ -6,12 +6,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 
+class RealError(NamedTuple):
+    """One that the checker finds in a library or its tests, and that their source bears out."""
+
+    kind: str
+    nbytes: tuple[int, ...]
+    files: tuple[str, ...]
+    cause: str
+
+    def explains(self, finding: dict) -> bool:
+        file = Path((finding["allocated_at"] or {}).get("file", "")).stem
+        return (
+            finding["kind"] == self.kind and finding["nbytes"] in self.nbytes and file in self.files
+        )
+
+
 class Suite(NamedTuple):
     library: str
     arguments: Callable[[Path], list[str]]
     """Prepares pytest's working folder, and returns its arguments."""
     causes: dict[str, str]
     options: tuple[str, ...] = ()
+    errors: tuple[RealError, ...] = ()
 
 
 # All of the driver's tests, and those of the compiler that are about arrays, streams or processes.
@@ -76,6 +92,26 @@ def _numpy(_folder: Path) -> list[str]:
 
 _NUMBAS_OWN_MANAGER = "Numba skips it under any external manager: it inspects Numba's own."
 
+_NUMBAS_ERRORS = (
+    RealError(
+        "out-of-bounds",
+        (40,),
+        ("test_dispatcher",),
+        "test_dispatcher_cpointer_arguments writes 16 elements to an array of 10.",
+    ),
+    RealError(
+        "uninitialized",
+        (4, 8),
+        (
+            "test_cuda_ndarray",
+            "test_cuda_array_interface",
+            "test_vectorize_scalar_arg",
+            "test_vectorize_decor",
+        ),
+        "Before it uploads a broadcast array, Numba downloads the new block's one element.",
+    ),
+)
+
 SUITES = {
     "numba": Suite(
         "numba",
@@ -84,6 +120,7 @@ SUITES = {
             "*deallocations.TestDeallocation::*": _NUMBAS_OWN_MANAGER,
             "*cuda_array_interface*::test_ownership": _NUMBAS_OWN_MANAGER,
         },
+        errors=_NUMBAS_ERRORS,
     ),
     "torch": Suite(
         "torch", _torch, {"*pad.reflect]": "It varies from call to call without gpuheap too."}
