@@ -7,6 +7,18 @@ std::array<Span, 2> ends_of(Span span, std::size_t each) {
   return {Span{span.begin, span.begin + each}, Span{span.end - each, span.end}};
 }
 
+void Checked::begin_next_life() {
+  const auto emptied = [](auto& list) {  // With its memory.
+    list.clear();
+    return std::move(list);
+  };
+  *this = {.heap = heap,
+           .loan = loan,
+           .uses = emptied(uses),
+           .given_to = emptied(given_to),
+           .last_work = emptied(last_work)};
+}
+
 // On the host only touched pages cost memory, and programs count on that for huge arrays.
 std::array<Span, 2> Checked::parts_for_poison() const {
   return ends_of(loan.span, kind_of(driver()) == DriverKind::Host ? 128 * MiB : kUnlimited);
@@ -44,8 +56,9 @@ void Blocks::remove(const Checked& block) {
   if (found != nullptr && found->get() == &block) erase(by_room_.find(block.loan.room.begin));
 }
 
-void Blocks::keep_in_memory(const CheckedPtr& gone) {
+void Blocks::give_back(const CheckedPtr& gone, Ending ending) {
   constexpr std::size_t kMostRemembered = 4096;
+  gone->heap->end_loan(gone->loan.span.begin, ending);
   gone_.emplace_back(gone);
   if (gone_.size() <= kMostRemembered) return;
   if (const CheckedPtr oldest = gone_.front().lock()) remove(*oldest);

@@ -25,9 +25,13 @@ inline constexpr DeedId kNoDeed = 0;
 class Deeds {
  public:
   DeedId id_of(const Deed& deed) {
+    if (deed.stack >= latest_by_stack_.size()) latest_by_stack_.resize(deed.stack + 1);
+    auto& [latest, id] = latest_by_stack_[deed.stack];
+    if (id != kNoDeed && latest == deed) return id;
     const auto [entry, added] = ids_.try_emplace(deed, all_.size() + 1);
     if (added) all_.push_back(deed);
-    return entry->second;
+    latest = deed;
+    return id = entry->second;
   }
   const Deed& operator[](DeedId id) const { return all_.at(id - 1); }
 
@@ -40,6 +44,8 @@ class Deeds {
 
   std::unordered_map<Deed, DeedId, Hash> ids_;
   std::vector<Deed> all_;
+  // A line mostly does the same each time, and lines that follow each other are neighbours here.
+  std::vector<std::pair<Deed, DeedId>> latest_by_stack_;
 };
 
 struct Use {
@@ -56,8 +62,8 @@ struct Checked {
     Live,
     Freed,
     Poisoned,  // Or will be, by a sweep that is queued.
-    Gone,      // The heap has it back.
-    Captured,  // Likewise, and keeps it for a graph.
+    Gone,      // The heap has it back, or `Spares` has it.
+    Captured,  // The heap has it back, and keeps it for a graph.
   };
 
   Heap* heap = nullptr;  // Null once that has closed.
@@ -86,6 +92,8 @@ struct Checked {
   bool swept_on_several = false;
   bool guard_opened = false;
 
+  void begin_next_life();  // Under the same loan.
+
   [[nodiscard]] Driver& driver() const { return heap->driver(); }
   [[nodiscard]] bool quarantined() const {
     return stage == Stage::Freed || stage == Stage::Poisoned;
@@ -104,7 +112,7 @@ class Blocks {
   void add(const CheckedPtr& block);
   void displace(Span reused) { make_way(reused); }  // Forgets the blocks that were there before.
   void remove(const Checked& block);
-  void keep_in_memory(const CheckedPtr& gone);
+  void give_back(const CheckedPtr& gone, Ending ending);  // To its heap. It stays known a while.
   void forget(const Heap& heap);
 
   // The block whose room has the address, or null.

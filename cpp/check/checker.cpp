@@ -13,7 +13,7 @@ using Keep = Quarantine::Keep;
 using Stage = Checked::Stage;
 
 bool may_grow_freely(const Stats& stats, std::size_t nbytes) {
-  constexpr std::size_t kPercentOfPeak = 122;
+  constexpr std::size_t kPercentOfPeak = 124;
   const std::size_t peak = std::max(stats.peak_live_bytes, stats.live_bytes + nbytes);
   return stats.held_bytes + nbytes <= peak / 100 * kPercentOfPeak;
 }
@@ -77,32 +77,45 @@ std::optional<Loan> Checker::borrow(Heap& heap, const Request& request) {
 }
 
 Address Checker::allocate(Heap& heap, const Request& request) {
-  Driver& driver = heap.driver();
-  if (!is_ready_for(driver, request)) return 0;
-  const auto block = std::make_shared<Checked>();
-  block->allocated_at = current_stack();
+  if (!is_ready_for(heap.driver(), request)) return 0;
+  const StackId stack = current_stack();
+  Address renewed = 0;
+  state_.run([&] {
+    // Under a guard, the spares are blocks for which there was no room to have one.
+    if (state_.options.housing != Housing::RedZones) return;
+    Checked* spare = state_.spares.take(heap, request);
+    if (spare == nullptr) return;
+    renewed = spare->loan.span.begin;
+    spare->allocated_at = stack;
+    spare->library = request.library;
+    hand_out(*spare, request.stream);
+  });
+  if (renewed != 0) return renewed;
+
   const std::optional<Loan> loan = borrow(heap, request);
   if (!loan) return 0;
-  block->heap = &heap;
-  block->loan = *loan;
-  block->library = request.library;
+  const auto block = std::make_shared<Checked>(
+      Checked{.heap = &heap, .loan = *loan, .library = request.library, .allocated_at = stack});
   if (!loan->poisoned && !poison_new(block)) return 0;
   state_.run([&] {
-    const StreamRef& stream = request.stream;
-    if (stream.kind != StreamKind::Device) {
-      Track& own = state_.order.track({&stream.driver_or(driver), stream.handle});
-      Order::learn_kind(own);
-      block->own = own.now.track;
-    }
-    block->serial = ++state_.coverage.blocks;
-    block->seen_throughout = state_.kind == DriverKind::Host || state_.rounds.watching();
     if (loan->housing != state_.options.housing) ++state_.coverage.unguarded_blocks;
     if (state_.kind == DriverKind::Host && loan->housing != Housing::RedZones) catch_host_faults();
     state_.blocks.add(block);
-    state_.quarantine.count_live(*block);
-    if (block->serial == 1) state_.evidence.save(state_.coverage);
+    hand_out(*block, request.stream);
   });
   return loan->span.begin;
+}
+
+void Checker::hand_out(Checked& block, const StreamRef& stream) {
+  if (stream.kind != StreamKind::Device) {
+    Track& own = state_.order.track({&stream.driver_or(block.driver()), stream.handle});
+    Order::learn_kind(own);
+    block.own = own.now.track;
+  }
+  block.serial = ++state_.coverage.blocks;
+  block.seen_throughout = state_.kind == DriverKind::Host || state_.rounds.watching();
+  state_.quarantine.count_live(block);
+  if (block.serial == 1) state_.evidence.save(state_.coverage);
 }
 
 void Checker::passed_over(Span block) noexcept {
@@ -126,10 +139,10 @@ void Checker::used_on(Address address, Driver& device, const StreamRef& stream) 
   });
 }
 
-Clock Checker::last_work_of(const Checked& block) {
+void Checker::note_last_work(Checked& block) {
   constexpr Moment kBeforeNothing{kNoTrack, 1};
-  if (!block.seen_throughout) return {kBeforeNothing};
-  Clock work;
+  Clock& work = block.last_work;
+  if (!block.seen_throughout) return work.push_back(kBeforeNothing);
   bool has_destroyed_stream = block.own == kNoTrack;
   const auto add = [&](TrackId id) {
     const Track* track = state_.order.find(id);
@@ -144,7 +157,6 @@ Clock Checker::last_work_of(const Checked& block) {
   }
   if (has_destroyed_stream)
     std::ranges::copy(state_.order.of_destroyed(), std::back_inserter(work));
-  return work;
 }
 
 CheckedPtr Checker::take_in(const Free& free) {
@@ -158,7 +170,7 @@ CheckedPtr Checker::take_in(const Free& free) {
     block->heap->end_loan(free.address, Ending::InOrder);
     return block;
   }
-  block->last_work = last_work_of(*block);
+  note_last_work(*block);
   // Its streams may have work that the watch does not know.
   for (const Moment moment : block->last_work) {
     if (Track* track = state_.order.find(moment.track)) track->unfenced = true;

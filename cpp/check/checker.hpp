@@ -45,9 +45,10 @@ class Checker final : public Inspector {
   std::optional<Loan> borrow(Heap& heap, const Request& request);
   bool let_streams_catch_up(const std::function<bool()>& has_room);
   bool poison_new(const CheckedPtr& block);
+  void hand_out(Checked& block, const StreamRef& stream);
   bool is_stalled();
   CheckedPtr take_in(const Free& free);  // Null for a block that is not checked.
-  Clock last_work_of(const Checked& block);
+  void note_last_work(Checked& block);
   bool test_every_block(const Heap* only, bool for_use, Seconds patience);
   bool sweep_and_wait(Seconds patience, const std::function<void(Batches&)>& gather);
   // Advances the quarantine until `done`, which runs in a step. False if it took too long.

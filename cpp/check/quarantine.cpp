@@ -138,11 +138,12 @@ void Quarantine::advance(Keep keep) {
     }
   }
   if (!batches.empty()) aside_.begin(sweeps_.send_aside(batches));
-  if (!has_swept(others_round_)) return;
-  for (; !leaving_.empty() && is_idle(*leaving_.front()); leaving_.pop_front()) {
+  const bool may_leave = has_swept(others_round_);
+  for (; may_leave && !leaving_.empty() && is_idle(*leaving_.front()); leaving_.pop_front()) {
     const bool whole = leaving_.front()->parts_for_poison().back().size() == 0;
     release(leaving_.front(), whole ? Ending::Poisoned : Ending::Idle);
   }
+  if (keep == Keep::Nothing) spares_.release_all();
 }
 
 Round Quarantine::sweep_aside(const Batches& batches) {
@@ -161,11 +162,14 @@ void Quarantine::release(const CheckedPtr& block, Ending ending) {
   if (block->guard_opened) close_guards(guarded_pages(block->loan));
   bytes_ -= block->loan.footprint;
   block->stage = Stage::Gone;
-  blocks_.keep_in_memory(block);
-  block->heap->end_loan(block->loan.span.begin, ending);
+  const std::size_t for_spares = std::min(budget() / 8, 32 * MiB);
+  if (ending != Ending::Poisoned || !spares_.keep(block, for_spares)) {
+    blocks_.give_back(block, ending);
+  }
 }
 
 bool Quarantine::has_blocks_of(const Heap& heap) const {
+  if (spares_.has_blocks_of(heap)) return true;
   return std::ranges::any_of(std::array{&waiting_, &kept_, &leaving_}, [&](const Line* line) {
     return std::ranges::find(*line, &heap, &Checked::heap) != line->end();
   });
@@ -186,6 +190,7 @@ void Quarantine::test_kept(Batches& batches, const Heap* only) const {
 
 // The heap orders a block's next use after its own stream, and knows of no other sweep.
 std::size_t Quarantine::abandon(const Heap& heap) {
+  spares_.release_all();
   std::size_t untested = 0;
   for (Line* line : {&waiting_, &kept_, &leaving_}) {
     std::erase_if(*line, [&](const CheckedPtr& block) {
@@ -203,6 +208,7 @@ std::size_t Quarantine::abandon(const Heap& heap) {
 }
 
 void Quarantine::forget(const Heap& heap) {
+  spares_.release_all();
   for (Line* line : {&waiting_, &kept_, &leaving_}) {
     std::erase_if(*line, [&](const CheckedPtr& block) {
       if (block->heap == &heap) bytes_ -= block->loan.footprint;

@@ -6,11 +6,17 @@ namespace gpuheap::check {
 
 // Freed blocks, first in and first out. A block waits until the program's streams are done with it;
 // its red zones are tested and it is poisoned; it is kept while there is room; its poison is
-// tested; and the heap gets it back, poisoned for its next life. Nothing here waits.
+// tested; and it goes to the spares or the heap, poisoned for its next life. Nothing here waits.
 class Quarantine {
  public:
-  Quarantine(DriverKind kind, Blocks& blocks, Order& order, StreamRounds& rounds, Sweeps& sweeps)
-      : kind_(kind), blocks_(blocks), order_(order), rounds_(rounds), sweeps_(sweeps) {}
+  Quarantine(DriverKind kind, Blocks& blocks, Spares& spares, Order& order, StreamRounds& rounds,
+             Sweeps& sweeps)
+      : kind_(kind),
+        blocks_(blocks),
+        spares_(spares),
+        order_(order),
+        rounds_(rounds),
+        sweeps_(sweeps) {}
 
   void count_live(const Checked& block);
   void admit(const CheckedPtr& block);
@@ -51,6 +57,7 @@ class Quarantine {
 
   DriverKind kind_;
   Blocks& blocks_;
+  Spares& spares_;
   Order& order_;
   StreamRounds& rounds_;
   Sweeps& sweeps_;

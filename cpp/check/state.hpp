@@ -59,9 +59,10 @@ class State {
   Deeds deeds;
   Order order;
   Evidence evidence{kind, deeds};
-  Sweeps sweeps{blocks, evidence};
+  Spares spares{blocks};
+  Sweeps sweeps{blocks, spares, evidence};
   StreamRounds rounds{order};
-  Quarantine quarantine{kind, blocks, order, rounds, sweeps};
+  Quarantine quarantine{kind, blocks, spares, order, rounds, sweeps};
   Races races{order, evidence};
   Faults faults{sweeps, evidence};
   Copies copies{evidence};

@@ -116,6 +116,7 @@ void Sweeps::interpret(const sweep::Entry& entry) {
   }
   evidence_.add(seen);
   // It may have run on into free memory, which would then give its next block a false alarm.
+  spares_.release_all();
   block->heap->forget_poison();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "check/evidence.hpp"
+#include "check/spares.hpp"
 #include "driver/sweeper.hpp"
 
 namespace gpuheap::check {
@@ -40,7 +41,8 @@ using Fences = std::vector<std::unique_ptr<Fence>>;
 // Sends batches to the devices, and turns what they log into evidence.
 class Sweeps {
  public:
-  Sweeps(Blocks& blocks, Evidence& evidence) : blocks_(blocks), evidence_(evidence) {}
+  Sweeps(Blocks& blocks, Spares& spares, Evidence& evidence)
+      : blocks_(blocks), spares_(spares), evidence_(evidence) {}
 
   void add_device(Driver& driver, std::unique_ptr<Sweeper> sweeper);
   [[nodiscard]] bool knows(Driver& driver) const { return devices_.contains(&driver); }
@@ -71,6 +73,7 @@ class Sweeps {
   void interpret(const sweep::Entry& entry);
 
   Blocks& blocks_;
+  Spares& spares_;
   Evidence& evidence_;
   std::map<Driver*, Device> devices_;
 };

@@ -20,6 +20,8 @@ void add_suspect(std::vector<DeedId>& suspects, DeedId deed) {
   suspects.push_back(deed);
 }
 
+bool is_timed(const Work& work) { return work.kind == Kind::Upload || work.kind == Kind::Download; }
+
 template <class Item>
 void add_once(std::vector<Item>& items, const Item& item) {
   if (std::ranges::find(items, item) == items.end()) items.push_back(item);
@@ -64,7 +66,7 @@ void Watcher::before(const Work& work) noexcept {
     work.capture != kNoCapture ? note_capture(work.capture, namings) : prepare(work, namings);
   });
   if (work.waits && work.capture == kNoCapture) recorded(this_threads_event(), work.queue);
-  now.began_ns = now_ns();
+  if (is_timed(work)) now.began_ns = now_ns();
 }
 
 const Watcher::Namings& Watcher::blocks_named_by(const Work& work, DeedId deed) {
@@ -88,15 +90,15 @@ const Watcher::Namings& Watcher::blocks_named_by(const Work& work, DeedId deed) 
   return namings_;
 }
 
-// The unused slots of a large argument hold a stale pointer on every turn of a loop, and each test
-// costs a trap or a sweep of the whole block. A slot that is in use holds one only by an error, and
-// the first test finds that.
+// An argument's padding and unused slots hold a stale pointer on every turn of a loop, and each
+// test costs a trap or a sweep of the whole block. A slot that is in use holds one only by an
+// error, and the first test finds that.
 bool Watcher::is_worth_a_test(const Work& work, DeedId deed, const Word& word,
                               const Checked& freed) {
   constexpr int kTestsOfASlot = 3;
   const bool can_be_tested = freed.quarantined() || word.value == freed.loan.span.begin;
   if (!can_be_tested || work.capture != kNoCapture) return false;
-  if (!word.may_be_stale || work.kind != Kind::Kernel || state_.options.precise) {
+  if (work.kind != Kind::Kernel || state_.options.precise) {
     return !Blocks::has_new_owner(freed, word.value);
   }
   int& tests = tests_of_slot_[std::uint64_t{deed} << 16 | word.slot];
@@ -237,7 +239,7 @@ void Watcher::inspect_stale(const Work& work, const Naming& naming, Track& track
 
 void Watcher::after(const Work& work, bool queued) noexcept {
   UnderWay& now = under_way();
-  const std::int64_t took = now_ns() - now.began_ns;
+  const std::int64_t took = is_timed(work) ? now_ns() - now.began_ns : 0;
   std::optional<Content> content;
   if (queued && work.capture == kNoCapture) {
     if (work.kind == Kind::Upload) content = Content::of(work.from);

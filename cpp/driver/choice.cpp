@@ -52,10 +52,14 @@ Driver& open_driver(DriverKind kind, int device) {
 }
 
 Driver& current_device(DriverKind kind) {
+  if (kind != DriverKind::Cuda) return open_driver(kind, 0);
+  check_not_forked();
   CUdevice device = 0;
   // It fails where no context is current, and CUDA's runtime then takes device 0 too.
-  if (kind == DriverKind::Cuda && cuda().cuCtxGetDevice(&device) != CUDA_SUCCESS) device = 0;
-  return open_driver(kind, device);
+  if (cuda().cuCtxGetDevice(&device) != CUDA_SUCCESS) device = 0;
+  thread_local Driver* latest = nullptr;  // The checker asks on every launch.
+  if (latest == nullptr || latest->device() != device) latest = &open_driver(kind, device);
+  return *latest;
 }
 
 }  // namespace gpuheap

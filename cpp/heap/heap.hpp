@@ -88,6 +88,7 @@ class Heap {
 
   // For an inspector. None of these waits: see `Loans`.
   std::optional<Loan> lend(const Request& request, Housing housing, Address outside = 0);
+  bool renew_loan(Address address, const Request& request) noexcept;
   void withdraw_loan(Address address) noexcept;  // In place of the free, if no program got it.
   void end_loan(Address address, Ending ending) noexcept;
   void forget_poison() noexcept;

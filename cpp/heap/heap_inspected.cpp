@@ -43,6 +43,17 @@ std::optional<Loan> Heap::lend(const Request& request, Housing housing, Address 
   return loans_->lend(request, housing, outside);
 }
 
+bool Heap::renew_loan(Address address, const Request& request) noexcept {
+  const std::lock_guard guard(lock_);
+  bool renewed = false;
+  // `lend` is asked next, and raises the error.
+  ignoring_errors([&] {
+    open_allocator();
+    renewed = loans_->renew(address, request);
+  });
+  return renewed;
+}
+
 void Heap::withdraw_loan(Address address) noexcept {
   const std::lock_guard guard(lock_);
   if (Block* block = find_live(address)) loans_->retire(*block, /*stream_exists=*/false);

@@ -64,13 +64,28 @@ std::optional<Loan> Loans::lend(const Request& request, Housing housing, Address
   destroy.dismiss();
   entry.loan.poisoned = take_poison(entry);
 
-  Allocator::used_on(*block, *lane);
-  block->state = Block::State::Lent;
-  block->requested = request.nbytes;
-  block->library = request.library;
-  allocator_.ledger.allocated(*block);
+  hand_out(*block, *lane, request);
   loans_.emplace(entry.loan.room.begin, entry);
+  blocks_.insert(entry.loan.span.begin, *block);
   return entry.loan;
+}
+
+bool Loans::renew(Address address, const Request& request) {
+  allocator_.tidy(allocator_.timeline.device_lane());
+  const auto [lane, graph] = allocator_.timeline.target(request.stream);
+  if (graph != nullptr || (address & (request.alignment - 1)) != 0) return false;
+  Block& block = *blocks_.find(address);
+  drop_lanes(block);
+  hand_out(block, *lane, request);
+  return true;
+}
+
+void Loans::hand_out(Block& block, Lane& lane, const Request& request) {
+  Allocator::used_on(block, lane);
+  block.state = Block::State::Lent;
+  block.requested = request.nbytes;
+  block.library = request.library;
+  allocator_.ledger.allocated(block);
 }
 
 bool Loans::retire(Block& block, bool stream_exists) noexcept {
@@ -88,6 +103,7 @@ void Loans::end(Address address, Ending ending) {
   const Entry* found = around(address);
   if (found == nullptr) return;
   const Entry entry = loans_.extract(found->loan.room.begin).mapped();
+  blocks_.erase(entry.loan.span.begin);
   // With no way to learn when its streams are done, a slot stays as it is until the heap closes.
   if (ending == Ending::InOrder) return free_in_order(*entry.block);
   if (ending == Ending::Poisoned && shows_its_homes(entry)) {
@@ -146,10 +162,8 @@ const Loans::Entry* Loans::around(Address address) const {
 }
 
 Block* Loans::find_live(Address address) const {
-  const Entry* entry = around(address);
-  const bool live = entry != nullptr && entry->loan.span.begin == address &&
-                    entry->block->state == Block::State::Lent;
-  return live ? entry->block : nullptr;
+  Block* block = blocks_.find(address);
+  return block != nullptr && block->state == Block::State::Lent ? block : nullptr;
 }
 
 }  // namespace gpuheap

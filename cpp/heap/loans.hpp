@@ -39,6 +39,9 @@ class Loans {
 
   // Empty if there is no room without a wait, or the request's stream is capturing a graph.
   std::optional<Loan> lend(const Request& request, Housing housing, Address outside);
+  // For a request of the same size, once no work can touch the freed block. False if it does not
+  // suit the request, or the stream is capturing.
+  bool renew(Address address, const Request& request);
   // The program's free. Returns whether an open capture may have seen the block.
   bool retire(Block& block, bool stream_exists) noexcept;
   void end(Address address, Ending ending);
@@ -59,6 +62,7 @@ class Loans {
  private:
   [[nodiscard]] std::vector<Span> homes_of(const Entry& entry) const;
   [[nodiscard]] bool shows_its_homes(const Entry& entry) const;
+  void hand_out(Block& block, Lane& lane, const Request& request);
   bool take_poison(const Entry& entry);
   void drop_lanes(Block& block);
   void free_in_order(Block& block);
@@ -66,6 +70,7 @@ class Loans {
   Allocator& allocator_;
   GuardSlots slots_;
   std::map<Address, Entry> loans_;  // By the start of the room.
+  AddressMap<Block> blocks_;        // By the start of the program's bytes, for each free.
   // Free memory that a loan has left poisoned. The next one need not write to it.
   SpanSet poisoned_;
   std::uint64_t shrinks_seen_ = 0;

@@ -30,6 +30,7 @@ CASES = [
     ("wild_write_among_other_launches", "--precise", {"kernel": "write_bytes", "nbytes": 4096}),
     ("read_past_an_input_that_is_larger_than_the_output", "--guard", {"nbytes": 4096}),
     ("replay_after_free", "--precise", STALE | {"kernel": "read_bytes"}),
+    ("replay_after_the_freed_block_has_had_a_successor", "", STALE | {"kernel": "read_bytes"}),
     ("replay_after_free_with_no_update", "", STALE | {"kernel": "write_bytes"}),
     ("replay_with_a_leftover_pointer", "", STALE | ADVICE | {"kernel": MARK_USED}),
     ("download_of_nothing", "", {"kind": "uninitialized"}),

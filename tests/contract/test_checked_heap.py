@@ -10,6 +10,12 @@ import ctypes, gc, os, threading, numpy, gpuheap
 from support.devices import CudaDevice, HostDevice, Latch
 device = (HostDevice if os.environ["GPUHEAP_DRIVER"] == "host" else CudaDevice)()
 MiB = 1 << 20
+def pass_the_quarantine(heap):
+    for _ in range(3):
+        heap.alloc((300 if device.name == "host" else 32) * MiB).fill(0)
+        gpuheap.verify()
+def is_poison(block):
+    return bytes(device.read(block.ptr, block.nbytes)) == b"\\xfb\\x7f" * (block.nbytes // 2)
 """
 
 
@@ -57,6 +63,54 @@ def test_new_and_reused_blocks_read_as_nan_in_every_float_type(run):
             block.fill(turn)
     """)
     assert checked.result["complete"]
+
+
+def test_small_block_that_is_lent_again_begins_a_new_life(run):
+    checked = run(
+        """
+        heap = gpuheap.Heap()
+        blocks = [heap.alloc(8192) for _ in range(3)]
+        used = {block.ptr for block in blocks}
+        for block in blocks:
+            block.fill(1)
+            block.free()
+        pass_the_quarantine(heap)
+        again = heap.alloc(8192)
+        print(again.ptr in used, is_poison(again), heap.stats().live_bytes)
+        again.download()
+        assert heap.alloc(8192, align=65536).ptr % 65536 == 0
+        heap.validate()
+        again.free()
+        heap.trim()
+        print(heap.stats().held_bytes)
+        """,
+        status=1,
+    )
+    assert checked.stdout.split() == ["True", "True", "8192", "0"]
+    assert set(checked.kinds) == {"uninitialized"}
+    assert "again = heap.alloc(8192)" in checked.stderr
+
+
+def test_long_overrun_leaves_no_trace_in_blocks_that_wait_to_be_lent_again(run):
+    checked = run(
+        """
+        heap = gpuheap.Heap()
+        first, *others = (heap.alloc(8192) for _ in range(4))
+        reach = others[-1].ptr + 8192 - first.ptr
+        assert 4 * 8192 < reach < 5 * 8192
+        for block in others:
+            block.fill(1)
+            block.free()
+        pass_the_quarantine(heap)
+        device.fill_at(first.ptr, reach, 0)
+        first.free()
+        gpuheap.verify()
+        print(*map(is_poison, [heap.alloc(8192) for _ in range(3)]))
+        """,
+        "--suppress=uninitialized",
+        status=1,
+    )
+    assert checked.stdout.split() == ["True"] * 3
 
 
 @pytest.mark.parametrize("mode", MODES)

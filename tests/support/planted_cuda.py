@@ -279,6 +279,20 @@ def replay_after_free(wrong):
     cuda("cuGraphLaunch", executable, stream.handle)()  # used
 
 
+def replay_after_the_freed_block_has_had_a_successor(wrong):
+    values = heap.alloc(1000, stream=stream)  # allocated
+    graph = capture(stream.handle, kernels.read(values.ptr, 0, 1000, stream))
+    runnable = made_by("cuGraphInstantiateWithFlags", graph, 0)
+    if wrong:
+        values.free()  # freed
+    for _ in range(3):  # They push it out of the quarantine.
+        heap.alloc(32 << 20, stream=stream).fill(0)
+        gpuheap.verify()
+    successor = heap.alloc(1000, stream=stream)
+    cuda("cuGraphLaunch", runnable, stream.handle)()  # used
+    successor.fill(0)
+
+
 def replay_after_free_with_no_update(wrong):
     old = heap.alloc(64, stream=stream)  # allocated
     new = heap.alloc(64, stream=stream)
