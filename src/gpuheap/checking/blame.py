@@ -56,9 +56,6 @@ def _believed(tallies: list[Tally]) -> Iterator[Tally]:
 
 
 def _damage(tally: Tally) -> object:
-    """Only a loop's first stale pointers are tested at the launch, so those go by their line."""
-    if tally.block and tally.what == "stale-write":
-        return tally.what, tally.block.allocated_at, tally.block.freed_at
     return tally.block and (tally.what, tally.block.serial)
 
 

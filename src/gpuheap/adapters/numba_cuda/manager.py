@@ -5,7 +5,6 @@ import weakref
 from typing import Any
 
 from cuda.bindings.driver import CUdeviceptr, CUresult
-from numba.cuda import current_context
 from numba.cuda.cudadrv import driver
 
 from gpuheap import _core, adapters
@@ -28,6 +27,7 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
 
     @functools.cached_property
     def _blocks(self) -> _core.LibraryHeap:
+        _managers.add(self)
         return _core.LibraryHeap(self._heap, "numba")
 
     def initialize(self) -> None:
@@ -79,6 +79,7 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         self._heap.trim()
 
 
+_managers: weakref.WeakSet[HeapManager] = weakref.WeakSet()  # Those that have used their heap.
 _numba_memory_manager = HeapManager  # What Numba looks for in the module that its setting names.
 
 
@@ -89,10 +90,10 @@ def answer_for_sizes() -> None:
     @functools.wraps(ask_driver)
     def device_memory_size(devmem: Any) -> Any:
         if getattr(devmem, "_cuda_memsize_", None) is None:
-            manager = current_context().memory_manager
             address = driver.device_pointer(devmem) or 0
-            if isinstance(manager, HeapManager) and (size := manager.size_of_block(address)):
-                return size
+            for manager in list(_managers):  # The array need not be on the current device.
+                if size := manager.size_of_block(address):
+                    return size
         return ask_driver(devmem)
 
     driver.device_memory_size = device_memory_size
