@@ -81,8 +81,6 @@ Address Checker::allocate(Heap& heap, const Request& request) {
   const StackId stack = current_stack();
   Address renewed = 0;
   state_.run([&] {
-    // Under a guard, the spares are blocks for which there was no room to have one.
-    if (state_.options.housing != Housing::RedZones) return;
     Checked* spare = state_.spares.take(heap, request);
     if (spare == nullptr) return;
     renewed = spare->loan.span.begin;
@@ -114,6 +112,9 @@ void Checker::hand_out(Checked& block, const StreamRef& stream) {
   }
   block.serial = ++state_.coverage.blocks;
   block.seen_throughout = state_.kind == DriverKind::Host || state_.rounds.watching();
+  if (state_.kind == DriverKind::Cuda && !Faults::can_trap(block.loan.span.begin, block.driver())) {
+    ++state_.coverage.untrappable_blocks;
+  }
   state_.quarantine.count_live(block);
   if (block.serial == 1) state_.evidence.save(state_.coverage);
 }

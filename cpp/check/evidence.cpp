@@ -132,6 +132,7 @@ std::string Evidence::line(const Coverage& coverage) const {
                        member("blocks", coverage.blocks),
                        member("unchecked_blocks", coverage.unchecked_blocks),
                        member("unguarded_blocks", coverage.unguarded_blocks),
+                       member("untrappable_blocks", coverage.untrappable_blocks),
                        member("watched_work", coverage.watched_work),
                        member("finished", coverage.finished),
                        member("left_work_behind", coverage.left_work_behind),

@@ -24,6 +24,7 @@ struct Coverage {
   std::uint64_t blocks = 0;
   std::uint64_t unchecked_blocks = 0;
   std::uint64_t unguarded_blocks = 0;
+  std::uint64_t untrappable_blocks = 0;
   std::uint64_t watched_work = 0;
   bool finished = false;
   bool left_work_behind = false;  // A stream was still busy at the last check.

@@ -1,12 +1,20 @@
 #include "check/faults.hpp"
 
+#include "driver/rare_addresses.hpp"
+
 namespace gpuheap::check {
+
+bool Faults::can_trap(Address pointer, const Driver& driver) {
+  return is_rare(pointer) && driver.info().virtual_memory;
+}
 
 Address Faults::trap_for(Address pointer, Driver& driver) {
   constexpr std::size_t kBeyondAnyOffset = 512 * GiB;
-  if (!driver.info().virtual_memory) return pointer;
+  constexpr std::size_t kLowerHalf = 4 * GiB;
+  if (!can_trap(pointer, driver)) return pointer;
   if (unmapped_ == 0) unmapped_ = driver.reserve(kBeyondAnyOffset);
-  return unmapped_ + kGranule + (pointer % kGranule);
+  // The lower half stays, since it may be a real value beside a leftover upper half.
+  return round_up(unmapped_ + kGranule, kLowerHalf) + (pointer % kLowerHalf);
 }
 
 void Faults::store(Stream& stream, const Track& track) {

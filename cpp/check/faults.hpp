@@ -17,6 +17,7 @@ class Faults {
 
   Faults(Sweeps& sweeps, Evidence& evidence) : sweeps_(sweeps), evidence_(evidence) {}
 
+  static bool can_trap(Address pointer, const Driver& driver);
   // Where no memory is, for a pointer to a freed block. If the kernel ignores it, nothing happens.
   Address trap_for(Address pointer, Driver& driver);
 

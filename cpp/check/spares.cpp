@@ -7,7 +7,7 @@ namespace gpuheap::check {
 bool Spares::keep(const CheckedPtr& block, std::size_t most_bytes) {
   constexpr std::size_t kMostSpares = 4096;
   const Loan& loan = block->loan;
-  if (loan.housing != Housing::RedZones || loan.footprint > kLargestSmall) return false;
+  if (wanted_ != Housing::RedZones || loan.footprint > kLargestSmall) return false;
   // Only sizes that do not come back pile up, and the others are soon here again.
   if (bytes_ + loan.footprint > most_bytes || count_ == kMostSpares) release_all();
   by_size_[key_of(*block->heap, loan.span.size())].push_back(block);

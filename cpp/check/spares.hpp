@@ -9,7 +9,7 @@ namespace gpuheap::check {
 // leaves all of those out of the cache.
 class Spares {
  public:
-  explicit Spares(Blocks& blocks) : blocks_(blocks) {}
+  Spares(Blocks& blocks, Housing wanted) : blocks_(blocks), wanted_(wanted) {}
 
   // The block is gone, poisoned and still on loan. False if it is not of a kind to be kept.
   bool keep(const CheckedPtr& block, std::size_t most_bytes);
@@ -25,6 +25,7 @@ class Spares {
   }
 
   Blocks& blocks_;
+  Housing wanted_;
   std::unordered_map<std::uint64_t, std::vector<CheckedPtr>> by_size_;
   std::size_t bytes_ = 0;
   std::size_t count_ = 0;

@@ -59,7 +59,7 @@ class State {
   Deeds deeds;
   Order order;
   Evidence evidence{kind, deeds};
-  Spares spares{blocks};
+  Spares spares{blocks, options.housing};
   Sweeps sweeps{blocks, spares, evidence};
   StreamRounds rounds{order};
   Quarantine quarantine{kind, blocks, spares, order, rounds, sweeps};

@@ -90,15 +90,16 @@ const Watcher::Namings& Watcher::blocks_named_by(const Work& work, DeedId deed) 
   return namings_;
 }
 
-// An argument's padding and unused slots hold a stale pointer on every turn of a loop, and each
-// test costs a trap or a sweep of the whole block. A slot that is in use holds one only by an
-// error, and the first test finds that.
+// Padding and unused slots hold a stale pointer on every turn of a loop, and each test costs a trap
+// or a sweep of the whole block. So a slot that may be such gets only a few.
 bool Watcher::is_worth_a_test(const Work& work, DeedId deed, const Word& word,
                               const Checked& freed) {
   constexpr int kTestsOfASlot = 3;
-  const bool can_be_tested = freed.quarantined() || word.value == freed.loan.span.begin;
-  if (!can_be_tested || work.capture != kNoCapture) return false;
-  if (work.kind != Kind::Kernel || state_.options.precise) {
+  const bool is_start = word.value == freed.loan.span.begin;
+  if (!(is_start || freed.quarantined()) || work.capture != kNoCapture) return false;
+  // In a small struct, a value beside its padding looks like an inner pointer.
+  const bool is_pointer = word.is_whole_argument || (is_start && !word.may_be_stale);
+  if (is_pointer || work.kind != Kind::Kernel || state_.options.precise) {
     return !Blocks::has_new_owner(freed, word.value);
   }
   int& tests = tests_of_slot_[std::uint64_t{deed} << 16 | word.slot];

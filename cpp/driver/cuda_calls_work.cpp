@@ -55,7 +55,8 @@ void scan(char* argument, KernelFacts::Parameter parameter) {
     std::memcpy(&value, argument + at, sizeof value);
     if (value < kLowestPointer || value >= kHighestPointer) continue;
     const auto slot = static_cast<std::uint16_t>((parameter.offset + at) / sizeof(Address));
-    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain, slot});
+    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain,
+                             parameter.size == sizeof value, slot});
   }
 }
 

@@ -5,6 +5,8 @@
 
 #include "base/error.hpp"
 #include "driver/cuda_driver.hpp"
+#include "driver/onlooker.hpp"
+#include "driver/rare_addresses.hpp"
 
 namespace gpuheap {
 namespace {
@@ -74,6 +76,10 @@ std::size_t CudaDriver::free_bytes() {
 Address CudaDriver::reserve(std::size_t size) {
   const CudaScope scope(context());
   CUdeviceptr address = 0;
+  if (has_onlookers() && cuda().cuMemAddressReserve(&address, size, kGranule,
+                                                    next_rare_address(size), 0) == CUDA_SUCCESS) {
+    return address;
+  }
   GPUHEAP_CUDA(cuMemAddressReserve, &address, size, kGranule, 0, 0);
   return address;
 }

@@ -36,6 +36,8 @@ Address this_threads_event() { return address_of(&unwatched); }
 
 void set_onlookers(OnlookerOf onlooker_of) { onlookers = onlooker_of; }
 
+bool has_onlookers() { return onlookers != nullptr; }
+
 Onlooker* onlooker(DriverKind kind) {
   const OnlookerOf onlooker_of = onlookers.load(std::memory_order_acquire);
   return onlooker_of == nullptr || unwatched ? nullptr : onlooker_of(kind);

@@ -25,6 +25,7 @@ struct Word {
   void* place = nullptr;  // Null where it cannot be changed.
   // Large arguments have padding and unused slots, which hold the pointers of earlier launches.
   bool may_be_stale = false;
+  bool is_whole_argument = false;
   std::uint16_t slot = 0;  // Counts words from the first argument.
 };
 
@@ -85,6 +86,7 @@ class Onlooker {
 
 using OnlookerOf = Onlooker* (*)(DriverKind kind);
 void set_onlookers(OnlookerOf onlooker_of);
+bool has_onlookers();
 // Null if nobody looks on, and inside an `Unwatched`.
 Onlooker* onlooker(DriverKind kind);
 

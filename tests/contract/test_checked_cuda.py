@@ -22,6 +22,7 @@ CASES = [
     ("free_under_a_per_thread_stream", "", RACE | {"kernel": "write_bytes"}),
     ("free_under_a_large_argument", "", RACE | ADVICE | {"kernel": MARK_USED}),
     ("read_after_free", "", STALE | {"kernel": "read_bytes"}),
+    ("read_after_free_that_only_a_late_turn_makes", "", STALE | {"kernel": "read_bytes"}),
     ("write_after_free_through_a_large_argument", "", STALE | {"kernel": MARK_USED}),
     ("write_after_free_through_an_inner_pointer_in_a_large_argument", "", STALE),
     ("write_after_free_beside_a_slot_that_is_always_stale", "", STALE | {"kernel": MARK_USED}),
@@ -93,6 +94,29 @@ def test_stale_pointer_that_a_kernel_ignores_is_silent_and_is_put_back(run):
     checked = run("stale_pointer_that_each_launch_ignores", "right")
     assert_clean(checked)
     assert len(findings_by_form(checked)) == 10
+
+
+def test_argument_whose_upper_half_could_be_a_stride_is_never_changed(simulator):
+    """A changed one would fault here. The first block takes CUDA's own, low addresses."""
+    program = """
+        import gpuheap
+        from support.launches import CudaLaunches
+        heap, kernels = gpuheap.heap(), CudaLaunches()
+        early, stream = heap.alloc(64), heap.stream()
+        gpuheap.install(check=True)
+        freed = gpuheap.malloc(64)
+        gpuheap.free(freed)
+        kernels.mark_used([freed], [], stream)()
+        stream.synchronize()
+        print(freed >> 32, *gpuheap.verify())
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    ran = subprocess.run(
+        command, env=environment(**simulator), capture_output=True, text=True, timeout=200
+    )
+    assert ran.stdout.startswith("3 "), ran.stderr
+    assert "wrote 1 byte at offset 0" in ran.stdout
+    assert "read after the free of 1 block would not have been seen" in ran.stderr
 
 
 def test_wait_that_stands_in_for_a_fence_on_an_older_driver_hides_no_race(run):

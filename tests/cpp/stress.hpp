@@ -204,6 +204,7 @@ class Stress::Worker {
 
   std::size_t some_size() {
     if (one_in(plan_.large_among_blocks)) return 1 + below(12 * MiB);
+    if (one_in(4)) return 1000 << below(4);  // For the paths that keep blocks by their size.
     return 1 + below(one_in(2) ? kLargestTiny : kLargestSmall);
   }
 

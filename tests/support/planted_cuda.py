@@ -193,6 +193,13 @@ def read_after_free(wrong):
     cuda("cuCtxSynchronize")()
 
 
+def read_after_free_that_only_a_late_turn_makes(wrong):
+    log = gpuheap.malloc(128)  # allocated
+    gpuheap.free(log)  # freed
+    for turn in range(20):
+        kernels.read(log, 0, int(wrong and turn == 19), stream)()  # used
+
+
 def write_after_free_through_a_large_argument(wrong):
     live = heap.alloc(64, stream=stream)
     freed = gpuheap.malloc(128)  # allocated

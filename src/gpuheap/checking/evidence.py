@@ -55,6 +55,7 @@ class Coverage(NamedTuple):
     blocks: int
     unchecked_blocks: int
     unguarded_blocks: int
+    untrappable_blocks: int
     watched_work: int
     finished: bool
     left_work_behind: bool

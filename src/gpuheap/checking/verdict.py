@@ -79,6 +79,11 @@ def _gaps(coverage: list[Coverage]) -> Iterator[str]:
         )
     if unguarded := sum(each.unguarded_blocks for each in coverage):
         yield f"{counted(unguarded, 'block')} had no guard, for lack of room or of pages."
+    if untrappable := sum(each.untrappable_blocks for each in coverage):
+        yield (
+            f"A kernel's read after the free of {counted(untrappable, 'block')} would not have "
+            "been seen. The heap had the memory before checking began, or CUDA chose its addresses."
+        )
     if any(each.left_work_behind for each in coverage):
         yield "A stream was still busy at the last check, so its last work went unchecked."
     for cause in dict.fromkeys(each.stopped_by for each in coverage if each.stopped_by):

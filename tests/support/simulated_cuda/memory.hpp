@@ -93,7 +93,16 @@ inline void answer(const cuMemHostAlloc_params& p) {
 
 inline void answer(const cuMemFree_v2_params& p) { release(p.dptr); }
 inline void answer(const cuMemFreeHost_params& p) { release(reinterpret_cast<CUdeviceptr>(p.p)); }
-inline void answer(const cuMemAddressReserve_params& p) { *p.ptr = reserve(p.size); }
+// As on an H100: where it is wished for, and else just above 12 GiB.
+inline void answer(const cuMemAddressReserve_params& p) {
+  require_context();
+  static CUdeviceptr next_low = 0x3'0200'0000;
+  const CUdeviceptr wish = p.addr != 0 ? p.addr : std::exchange(next_low, next_low + p.size);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+  const bool granted = mmap(bytes_at(wish), p.size, PROT_NONE, flags, -1, 0) == bytes_at(wish);
+  *p.ptr = granted ? wish : reserve(p.size);
+}
+
 inline void answer(const cuMemAddressFree_params& p) { munmap(bytes_at(p.ptr), p.size); }
 inline void answer(const cuMemGetAllocationGranularity_params& p) { *p.granularity = kGranule; }
 
