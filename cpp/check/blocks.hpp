@@ -33,6 +33,9 @@ class Deeds {
     latest = deed;
     return id = entry->second;
   }
+  void expect(StackId stack) const {
+    if (stack < latest_by_stack_.size()) __builtin_prefetch(&latest_by_stack_[stack]);
+  }
   const Deed& operator[](DeedId id) const { return all_.at(id - 1); }
 
  private:

@@ -81,6 +81,7 @@ Address Checker::allocate(Heap& heap, const Request& request) {
   const StackId stack = current_stack();
   Address renewed = 0;
   state_.run([&] {
+    state_.deeds.expect(stack);  // The same line launches a kernel next.
     Checked* spare = state_.spares.take(heap, request);
     if (spare == nullptr) return;
     renewed = spare->loan.span.begin;

@@ -76,8 +76,8 @@ void Heap::release_guard_slots() {
 
 Block* Heap::find_live(Address address) const {
   if (allocator_ == nullptr) return nullptr;
-  Block* block = allocator_->find_live(address);
-  return block != nullptr || loans_ == nullptr ? block : loans_->find_live(address);
+  Block* lent = loans_ != nullptr ? loans_->find_live(address) : nullptr;
+  return lent != nullptr ? lent : allocator_->find_live(address);
 }
 
 }  // namespace gpuheap
