@@ -1,5 +1,7 @@
 #include <pthread.h>
 
+#include <list>
+
 #include "base/error.hpp"
 #include "check/session.hpp"
 #include "driver/known_captures.hpp"
@@ -27,6 +29,7 @@ class Segments {
 class NewAddresses {
  public:
   std::optional<Address> take(Driver& driver, std::size_t nbytes) {
+    unreserve_oldest(driver);
     const std::size_t size = round_up(nbytes, kGranule);
     const std::optional<Page> page = driver.create_page(size);
     if (!page) return std::nullopt;
@@ -37,29 +40,39 @@ class NewAddresses {
     release.dismiss();
     unreserve.dismiss();
     const std::lock_guard guard(lock_);
-    pages_.emplace(begin, *page);
+    backings_.emplace(begin, Backing{.page = *page, .mapped = true});
     return begin;
   }
 
+  // After a failure, another call goes on where this one stopped.
   void give_back(Driver& driver, Span block) {
-    constexpr std::size_t kMostVacant = 4096;  // Addresses run out too.
     const std::lock_guard guard(lock_);
-    const Page page = pages_.at(block.begin);
-    const Span mapped{block.begin, block.begin + page.size};
-    driver.unmap(mapped);
-    pages_.erase(block.begin);
-    std::deque<Span>& vacant = vacant_[&driver];
-    vacant.push_back(mapped);
+    auto& [page, mapped] = backings_.at(block.begin);
+    const Span addresses{block.begin, block.begin + page.size};
+    if (mapped) driver.unmap(addresses);
+    mapped = false;
     driver.release_page(page);
-    if (vacant.size() <= kMostVacant) return;
-    const Span oldest = vacant.front();
-    vacant.pop_front();
-    driver.unreserve(oldest);
+    backings_.erase(block.begin);
+    vacant_[&driver].push_back(addresses);
   }
 
  private:
+  struct Backing {
+    Page page;
+    bool mapped;
+  };
+
+  void unreserve_oldest(Driver& driver) {
+    constexpr std::size_t kMostVacant = 4096;  // Addresses run out too.
+    const std::lock_guard guard(lock_);
+    for (std::deque<Span>& vacant = vacant_[&driver]; vacant.size() > kMostVacant;) {
+      driver.unreserve(vacant.front());
+      vacant.pop_front();
+    }
+  }
+
   SpinLock lock_;
-  std::map<Address, Page> pages_;
+  std::map<Address, Backing> backings_;
   std::map<Driver*, std::deque<Span>> vacant_;
 };
 
@@ -87,12 +100,7 @@ class Unpooled final : public Inspector {
     heap.end_loan(span.begin, Ending::InOrder);
     if (captured) return;
     HostFunction::run_outside([this, &driver, span] {
-      if (driver.captures().any_open()) return;
-      const Waiting waiting;
-      const std::unique_ptr<Fence> all_work = driver.fence_device();
-      if (all_work == nullptr) return;
-      all_work->wait();
-      source_.give_back(driver, span);
+      if (!driver.captures().any_open()) give_back_when_idle(driver, span);
     });
   }
 
@@ -105,7 +113,28 @@ class Unpooled final : public Inspector {
   bool let_go(Heap& /*heap*/, bool /*may_wait*/) noexcept override { return true; }
 
  private:
+  // A free has nobody to report to. What the driver fails to take goes back with the next block.
+  void give_back_when_idle(Driver& driver, Span block) {
+    std::list<Span> blocks{block};
+    {
+      const std::lock_guard guard(lock_);
+      blocks.splice(blocks.end(), left_over_[&driver]);
+    }
+    Rollback leave_over([&] {
+      const std::lock_guard guard(lock_);
+      left_over_[&driver].splice(left_over_[&driver].end(), blocks);
+    });
+    const Waiting waiting;
+    const std::unique_ptr<Fence> all_work = driver.fence_device();
+    if (all_work == nullptr) return;
+    all_work->wait();
+    for (; !blocks.empty(); blocks.pop_front()) source_.give_back(driver, blocks.front());
+    leave_over.dismiss();
+  }
+
   Source source_;
+  SpinLock lock_;
+  std::map<Driver*, std::list<Span>> left_over_;
 };
 
 template <class Source>

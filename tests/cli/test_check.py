@@ -236,6 +236,39 @@ def test_without_a_pool_a_huge_request_is_out_of_memory_and_a_child_allocates(
     assert gpuheap("run", option, write("main.py", program)).stdout == "no room\n7\n"
 
 
+@pytest.mark.parametrize("option", ["--unpooled", "--no-reuse"])
+def test_without_a_pool_nothing_leaks_whichever_driver_call_fails(gpuheap, write, option):
+    program = """
+        import itertools, gpuheap
+        from gpuheap import _core
+        driver, heap = _core.open_driver("host", 0), gpuheap.heap()
+        kept = heap.alloc(64)
+        kept.fill(3)
+        # With this many behind it, --no-reuse lets go of the oldest freed address too.
+        for _ in range(4097):
+            heap.alloc(64).free()
+        room = driver.free_bytes()
+        for call in itertools.count(1):
+            driver.fail_call(call)
+            try:
+                heap.alloc(64).free()
+                outcome = "recovered"
+            except gpuheap.Error as error:
+                outcome = error
+            if driver.fail_call(0) > 0:
+                break
+            heap.alloc(64).free()
+            heap.validate()
+            print(f"{outcome} {room - driver.free_bytes()} {kept.download().sum()}")
+    """
+    ran = gpuheap("run", option, write("main.py", program))
+    assert ran.returncode == 0, ran.stderr
+    assert set(ran.stdout.splitlines()) == {
+        "The host driver failed a call on request. 0 192",
+        "recovered 0 192",
+    }
+
+
 def test_huge_block_costs_memory_only_at_its_ends():
     program = """
         import ctypes, resource, gpuheap
