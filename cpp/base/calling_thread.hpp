@@ -61,7 +61,7 @@ class HostFunction {
 
  private:
   static bool here();
-  [[noreturn]] static void refuse(const char* action);
+  [[noreturn, gnu::noinline]] static void refuse(const char* action);
 
   static std::atomic<int> in_any_thread_;
 };

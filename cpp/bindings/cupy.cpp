@@ -1,6 +1,7 @@
 // CuPy's allocator. Its own `CFunctionAllocator` would name no stream, and take null for a block.
 
 #include "base/error.hpp"
+#include "base/object_pool.hpp"
 #include "bindings/libraries.hpp"
 #include "driver/known_captures.hpp"
 #include "observe/events.hpp"
@@ -25,43 +26,48 @@ class Exported {
   Result (*function_)(int);
 };
 
+struct Pool;
+
+// The memory of one array, which a capsule owns.
+struct ArrayMemory {
+  Pool* pool;
+  Address address;
+  std::size_t rounded;
+  StreamHandle stream;  // The default one, if the heap may have put the block on another.
+};
+
 // CuPy's share of one device. The GIL guards it.
 struct Pool {
   std::shared_ptr<Heap> heap;
   Exported<std::intptr_t> current_stream;
   std::size_t limit = 0;  // Zero for none, as in CuPy.
   std::size_t used_bytes = 0;
+  ObjectPool<ArrayMemory> arrays{};
 
   [[nodiscard]] bool has_room(std::size_t rounded) const {
     return limit == 0 || used_bytes + rounded <= limit;
   }
 };
 
-// The memory of one array, which a capsule owns.
-struct ArrayMemory {
-  Pool& pool;
-  Address address;
-  std::size_t rounded;
-  StreamHandle stream;  // The default one, if the heap may have put the block on another.
-};
-
 // An array dies in the middle of whatever the current stream is doing with it, perhaps a capture.
 // CuPy can ignore that, since it keeps memory to one stream; the heap lends it to the others.
 void release(PyObject* capsule) noexcept {
-  const std::unique_ptr<ArrayMemory> memory(
-      static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr)));
   if (Py_IsInitialized() == 0) return;
-  Heap& heap = *memory->pool.heap;
+  auto& record = *static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
+  const ArrayMemory memory = record;
+  Pool& pool = *memory.pool;
+  ignoring_errors([&] { pool.arrays.destroy(record); });
+  Heap& heap = *pool.heap;
   StreamHandle current = kDefaultStream;
   ignoring_errors([&] {
     const nb::error_scope keep_current_error;
-    current = memory->pool.current_stream(heap.driver().device());
-    if (current > kLegacyStream && current != memory->stream)
-      heap.used_on(memory->address, {current});
+    current = pool.current_stream(heap.driver().device());
+    if (current > kLegacyStream && current != memory.stream)
+      heap.used_on(memory.address, {current});
   });
-  memory->pool.used_bytes -= memory->rounded;
-  heap.try_free(memory->address,
-                /*stream_exists=*/current > kLegacyStream && current == memory->stream);
+  pool.used_bytes -= memory.rounded;
+  heap.try_free(memory.address,
+                /*stream_exists=*/current > kLegacyStream && current == memory.stream);
 }
 
 // `cupy` is the `Hooks` of gpuheap/adapters/cupy/device.py.
@@ -85,13 +91,14 @@ class CuPyAllocator {
     const StreamHandle stream = current_stream_(device);
     const Address address = allocate(pool, nbytes, stream);
     const bool maybe_captured = pool.heap->driver().captures().following();
-    auto* memory = new ArrayMemory{pool, address, round_up(nbytes, kLibraryAlignment),
-                                   maybe_captured ? kDefaultStream : stream};
-    const nb::object owner = nb::steal(PyCapsule_New(memory, nullptr, release));
+    ArrayMemory& memory = pool.arrays.create();
+    memory = {&pool, address, round_up(nbytes, kLibraryAlignment),
+              maybe_captured ? kDefaultStream : stream};
+    const nb::object owner = nb::steal(PyCapsule_New(&memory, nullptr, release));
     if (!owner.is_valid()) throw nb::python_error();
     // CuPy may use all that it is told of, and under the checker a red zone follows.
     const bool exact = observed() && inspector(pool.heap->driver()) != nullptr;
-    return pointer_type_(memory_type_(address, exact ? nbytes : memory->rounded, owner, device), 0);
+    return pointer_type_(memory_type_(address, exact ? nbytes : memory.rounded, owner, device), 0);
   }
 
   void watch() { watched_ = true; }

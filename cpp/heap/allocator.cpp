@@ -99,19 +99,11 @@ void Allocator::used_on(Block& block, Lane& lane) {
   ++lane.references;
 }
 
-// A capture that saw the block may replay it for as long as its graph lives. PyTorch's captures
-// are left out: there, as without gpuheap, the program keeps its inputs alive.
 void Allocator::join_open_captures(Block& block, bool stream_exists) noexcept {
-  if (HostFunction::running()) return;
-  const auto join = [&](Lane& lane, bool exists) {
-    if (lane.kind == StreamKind::Pooled && driver.captures().announced()) return;
-    // A driver that cannot answer has lost its context, and the next allocation will say so.
-    ignoring_errors([&] {
-      if (Lane* graph = timeline.capturing_graph(lane, exists)) used_on(block, *graph);
-    });
-  };
-  for (std::size_t i = block.used_on.size(); i-- > 0;) join(*block.used_on[i], false);
-  join(*block.lane, stream_exists);
+  for (std::size_t i = block.used_on.size(); i-- > 0;) {
+    join_open_capture(block, *block.used_on[i], false);
+  }
+  join_open_capture(block, *block.lane, stream_exists);
 }
 
 void Allocator::park(Block& block) {

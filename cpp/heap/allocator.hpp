@@ -4,6 +4,7 @@
 
 #include "base/address_map.hpp"
 #include "base/calling_thread.hpp"
+#include "base/error.hpp"
 #include "heap/slabs.hpp"
 
 namespace gpuheap {
@@ -38,8 +39,10 @@ class Allocator {
   void free(Block& block, bool stream_exists) {
     Lane& lane = *block.lane;
     ledger.freed(block);
-    if (Timeline::may_be_captured(lane, stream_exists) || !block.used_on.empty()) {
+    if (!block.used_on.empty()) [[unlikely]] {
       join_open_captures(block, stream_exists);
+    } else if (Timeline::may_be_captured(lane, stream_exists)) {
+      join_open_capture(block, lane, stream_exists);
     }
     block.freed_at = timeline.now();
     if (!block.used_on.empty()) [[unlikely]] {
@@ -58,7 +61,7 @@ class Allocator {
   // In any state.
   const Block* find_at_or_before(Address address);
 
-  static void used_on(Block& block, Lane& lane);
+  [[gnu::noinline]] static void used_on(Block& block, Lane& lane);
 
   // Returns to their lanes the freed blocks that need wait no longer.
   void catch_up(const Lane* taker);
@@ -85,11 +88,13 @@ class Allocator {
  private:
   friend class Loans;
 
-  Block* create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph);
+  [[gnu::noinline]] Block* create_block(const Request& request, Lane& lane, std::size_t size,
+                                        Lane* graph);
   Place find_place(const Placement::Wish& wish);
-  void destroy_block(Block& block);
-  void join_open_captures(Block& block, bool stream_exists) noexcept;
-  void park(Block& block);
+  [[gnu::noinline]] void destroy_block(Block& block);
+  [[gnu::noinline]] void join_open_captures(Block& block, bool stream_exists) noexcept;
+  void join_open_capture(Block& block, Lane& lane, bool exists) noexcept;
+  [[gnu::noinline]] void park(Block& block);
   void fence_in_batches();
   [[nodiscard]] bool sweep_due() const;
   void settle(Lane& lane);
@@ -101,5 +106,16 @@ class Allocator {
   std::size_t parks_since_catching_up_ = 0;
   std::size_t lanes_before_sweep_ = 0;
 };
+
+// A capture that saw the block may replay it for as long as its graph lives. PyTorch's captures
+// are left out: there, as without gpuheap, the program keeps its inputs alive.
+inline void Allocator::join_open_capture(Block& block, Lane& lane, bool exists) noexcept {
+  if (HostFunction::running()) return;
+  if (lane.kind == StreamKind::Pooled && driver.captures().announced()) return;
+  // A driver that cannot answer has lost its context, and the next allocation will say so.
+  ignoring_errors([&] {
+    if (Lane* graph = timeline.capturing_graph(lane, exists)) used_on(block, *graph);
+  });
+}
 
 }  // namespace gpuheap

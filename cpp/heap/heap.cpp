@@ -10,7 +10,7 @@ namespace {
 
 std::atomic<std::uint32_t> last_heap_id{0};
 
-[[noreturn, gnu::cold]] void refuse(const Request& request) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Request& request) {
   if (request.nbytes > kUnlimited) {
     throw InvalidArgument("A size above 2**62 bytes is too large for any device.");
   }
@@ -38,7 +38,9 @@ Heap::Heap(Driver& driver, const HeapOptions& options, bool shared)
   allocator_ = std::make_unique<Allocator>(driver, id_, limit_, stitching_, shared);
 }
 
-Address Heap::try_allocate(const Request& request) {
+// This and `try_free` take in all that they call, except what is marked `noinline`. Left to itself,
+// the compiler spends its budget for inlining on the rest of the library.
+[[gnu::flatten]] Address Heap::try_allocate(const Request& request) {
   if (!sensible(request)) refuse(request);
   HostFunction::forbid("allocate");
   if (observed()) [[unlikely]] {
@@ -57,7 +59,7 @@ Address Heap::allocate(const Request& request) {
   return address;
 }
 
-FreedBlock Heap::try_free(Address address, bool stream_exists) noexcept {
+[[gnu::flatten]] FreedBlock Heap::try_free(Address address, bool stream_exists) noexcept {
   if (observed()) [[unlikely]] {
     return free_observed(address, stream_exists);
   }

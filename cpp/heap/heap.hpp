@@ -137,7 +137,7 @@ class Heap {
     }
     return *allocator_;
   }
-  [[noreturn]] static void throw_closed();
+  [[noreturn, gnu::noinline]] static void throw_closed();
   [[nodiscard]] std::size_t limit_of(const HeapOptions& options) const;
 
   [[nodiscard]] Loans* loans() const { return allocator_ != nullptr ? loans_.get() : nullptr; }
@@ -151,7 +151,7 @@ class Heap {
 
   // These take the lock held, and return with it held, but drop it in between.
   Address take_block(Lock& lock, const Request& request);
-  Address allocate_at_limit(Lock& lock, const Request& request);
+  [[gnu::noinline]] Address allocate_at_limit(Lock& lock, const Request& request);
   bool relieve(Lock& lock, const Request& request, bool needs_new_pages, const Attempt& attempt);
   bool retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt& attempt);
   void release_idle_memory(Lock& lock);

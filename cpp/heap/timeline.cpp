@@ -24,11 +24,8 @@ Timeline::Target Timeline::look_up(const StreamRef& stream) {
   if (stream.handle <= kLegacyStream && &driver == &driver_) return {&default_, nullptr};
 
   Lane* graph = capturing_graph(driver, stream.handle);
-  const auto is_its = [&](const Lane* lane) {
-    return lane != nullptr && lane->stream == stream.handle && lane->driver == &driver;
-  };
-  if (is_its(last_lasting_)) return {last_lasting_, graph};
-  if (is_its(last_borrowed_) && stream.kind == StreamKind::Borrowed && graph == nullptr) {
+  if (last_borrowed_ != nullptr && is_lane_of(last_borrowed_, driver, stream) &&
+      stream.kind == StreamKind::Borrowed && graph == nullptr) {
     const StreamId id = driver.stream_id(stream.handle);
     return {id == last_borrowed_id_ ? last_borrowed_ : &borrowed(driver, stream.handle, id), graph};
   }

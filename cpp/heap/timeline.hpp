@@ -30,6 +30,10 @@ class Timeline {
         [[likely]] {
       return {&default_, nullptr};
     }
+    Driver& driver = stream.driver_or(driver_);
+    if (is_lane_of(last_lasting_, driver, stream) && stream.kind <= default_.kind) {
+      return {last_lasting_, capturing_graph(driver, stream.handle)};
+    }
     return look_up(stream);
   }
 
@@ -78,7 +82,10 @@ class Timeline {
  private:
   using Key = std::tuple<const Driver*, StreamKind, std::uint64_t>;
 
-  Target look_up(const StreamRef& stream);
+  static bool is_lane_of(const Lane* lane, const Driver& driver, const StreamRef& stream) {
+    return lane->stream == stream.handle && lane->driver == &driver;
+  }
+  [[gnu::noinline]] Target look_up(const StreamRef& stream);
   [[gnu::noinline]] Lane& search(Driver& driver, const StreamRef& stream, bool capturing);
   Lane& add_lasting(Driver& driver, const StreamRef& stream);
   [[gnu::noinline]] Lane& borrowed(Driver& driver, StreamHandle stream, StreamId id);
