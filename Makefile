@@ -18,7 +18,7 @@ PARTS ?=
 RESULTS ?= build/bench.json
 GPU_TEST_PROCESSES ?= 8
 SOAK_OPERATIONS ?= 100000000
-GPU_SOAK_OPERATIONS ?= 10000000
+GPU_SOAK_OPERATIONS ?= 15000000
 
 .PHONY: test-install test-torchrun test-numpy-suite test-gpu-suites soak soak-gpu
 .PHONY: demo test test-cpp test-bridge-build test-gpu bench lint format clean
