@@ -141,6 +141,20 @@ TEST_CASE_FIXTURE(Pool, "a block freed during an announced capture is not kept f
   CHECK(can_reuse(*heap, old, kSize, owner) == announced);
 }
 
+TEST_CASE_FIXTURE(Pool, "a block allocated during a capture is kept until the graph is gone") {
+  StreamRef last_used;
+  SUBCASE("on the stream that was used last") { last_used = owner; }
+  SUBCASE("on another") { last_used = sibling; }
+  heap->introduce_stream(last_used);
+  begin_capture(owner);
+  const Address old = heap->allocate({kSize, owner});
+  auto graph = end_capture(owner);
+  heap->free(old);
+  CHECK_FALSE(can_reuse(*heap, old, kSize, owner));
+  graph.reset();
+  CHECK(can_reuse(*heap, old, kSize, owner));
+}
+
 TEST_CASE_FIXTURE(Pool, "the device is not fenced until every announced capture is over") {
   const StreamRef unknown{driver.create_stream()};
   const Address old = allocate_and_free(*heap, {kSize, kAnyStream});
