@@ -18,12 +18,21 @@
 namespace gpuheap {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr unsigned kMostThreads = 12;  // By then the bus is full.
-constexpr std::size_t kBytesWorthAThread = 256 * KiB;
+constexpr std::size_t kSmallestSharedCopy = 512 * KiB;
 constexpr std::size_t kLargestShare = 256 * KiB;
 // Longer than the pause between two chunks of a transfer. Waking a thread takes as long as a share.
 constexpr std::chrono::microseconds kStayAwake{300};
 constexpr std::chrono::seconds kStayAlive{1};
+
+unsigned threads_for(std::size_t nbytes, NextReader reader) {
+  if (nbytes < kSmallestSharedCopy) return 1;
+  // What a device has just written is in no cache, so a thread gets through less of it.
+  const std::size_t bytes_worth_a_thread = reader == NextReader::Host ? 128 * KiB : 256 * KiB;
+  return std::min<std::size_t>({nbytes / bytes_worth_a_thread, kMostThreads, usable_cores()});
+}
 
 // A device reads main memory faster than the cores' caches, so its bytes are written past them.
 void copy_for(NextReader reader, Address to, Address from, std::size_t nbytes) {
@@ -73,14 +82,19 @@ class SignalsBlocked {
 
 class Crew {
  public:
+  void call(unsigned helpers) {
+    wanted_ = helpers;
+    last_call_ = Clock::now();
+    recruit();
+  }
+
   void carry_out(Job& job, unsigned helpers) {
     {
       const std::lock_guard guard(jobs_lock_);
       jobs_.push_back(&job);
       has_work_ = true;
     }
-    wanted_ = helpers;
-    recruit();
+    call(helpers);
     while (copy_a_share(&job)) {
     }
     while (job.copied.load(std::memory_order_acquire) < job.nbytes) std::this_thread::yield();
@@ -127,9 +141,11 @@ class Crew {
   void help() {
     pthread_setname_np(pthread_self(), "gpuheap-copy");
     do {
-      recruit();
-      recruit();
-      using Clock = std::chrono::steady_clock;
+      // Without this limit, idle helpers that wake slowly would go on waking each other.
+      if (has_work_ || Clock::now() - last_call_.load() < kStayAwake) {
+        recruit();
+        recruit();
+      }
       for (auto last_work = Clock::now(); Clock::now() - last_work < kStayAwake;) {
         if (has_work_.load(std::memory_order_relaxed) && copy_a_share(nullptr)) {
           last_work = Clock::now();
@@ -157,6 +173,7 @@ class Crew {
   std::mutex rest_mutex_;
   std::condition_variable called_;
   std::atomic<unsigned> wanted_{0};
+  std::atomic<Clock::time_point> last_call_{Clock::time_point{}};
   std::atomic<unsigned> awake_{0};
   unsigned asleep_ = 0;
   unsigned calls_ = 0;
@@ -168,11 +185,13 @@ Crew* crew = new Crew;  // Never deleted: helpers outlive static destructors.
 
 }  // namespace
 
+void call_crew_for(std::size_t nbytes, NextReader reader) {
+  if (const unsigned threads = threads_for(nbytes, reader); threads > 1) crew->call(threads - 1);
+}
+
 void copy_with_crew(Address to, Address from, std::size_t nbytes, NextReader reader) {
-  auto threads =
-      static_cast<unsigned>(std::min<std::size_t>(nbytes / kBytesWorthAThread, kMostThreads));
-  if (threads > 1) threads = std::min(threads, usable_cores());
-  if (threads <= 1) return copy_for(reader, to, from, nbytes);
+  const unsigned threads = threads_for(nbytes, reader);
+  if (threads == 1) return copy_for(reader, to, from, nbytes);
   // Two shares a thread even out those that start late.
   Job job{to, from, nbytes, reader,
           std::min(round_up(nbytes / threads / 2, 4 * KiB), kLargestShare)};

@@ -10,4 +10,7 @@ enum class NextReader : std::uint8_t { Host, Device };
 // Helpers start when they are needed, and end after a second without work.
 void copy_with_crew(Address to, Address from, std::size_t nbytes, NextReader reader);
 
+// Wakes the helpers for a copy that will follow soon. Called only with it, they come too late.
+void call_crew_for(std::size_t nbytes, NextReader reader);
+
 }  // namespace gpuheap

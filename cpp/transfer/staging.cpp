@@ -112,6 +112,7 @@ void download_staged(Address to, Driver& device, const Rows& from, StreamHandle 
     download_directly(slot.address(), device, from, stream);
     return copy_with_crew(to, slot.address(), from.size(), NextReader::Host);
   }
+  call_crew_for(chunk_at(from, 0).size(), NextReader::Host);
   std::deque<ArrivingChunk> in_flight;
   const auto deliver_oldest = [&] {
     const ArrivingChunk& oldest = in_flight.front();

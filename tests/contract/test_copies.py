@@ -149,6 +149,34 @@ def test_copy_threads_follow_the_cores_of_the_process(cores):
     assert output_of(program, str(cores)) == str(cores - 1)
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core has no helpers")
+def test_download_calls_its_helpers_before_the_first_chunk_arrives():
+    program = """
+        import pathlib, threading, gpuheap
+        from support.processes import eventually
+
+        def helper_exists():
+            names = pathlib.Path("/proc/self/task").glob("*/comm")
+            return any(name.read_text() == "gpuheap-copy\\n" for name in names)
+
+        heap = gpuheap.Heap(driver="host")
+        stream = heap.stream()
+        buffer = heap.alloc(2 << 20, stream)
+        gate = threading.Event()
+        stream.call(gate.wait)
+        print(helper_exists())
+        download = threading.Thread(target=buffer.download)
+        download.start()
+        try:
+            eventually(helper_exists)
+            print(download.is_alive())
+        finally:
+            gate.set()
+            download.join()
+    """
+    assert output_of(program).split() == ["False", "True"]
+
+
 SOURCES = {
     "bytes": lambda a: a.tobytes(),
     "bytearray": lambda a: bytearray(a.tobytes()),
