@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gpuheap
 from gpuheap import _core
+from gpuheap.stats import from_native
 
 PATIENCE = 30  # Seconds until a wait that should have ended fails the test.
 
@@ -144,3 +145,7 @@ class CudaDevice(Device):
         graph = ctypes.c_void_p()
         self._run("cuStreamEndCapture", handle, ctypes.byref(graph))
         return lambda: self._run("cuGraphDestroy", graph)
+
+
+def staging_stats(device):
+    return from_native(_core.staging_stats(device.name))
