@@ -10,6 +10,7 @@ namespace {
 
 std::atomic<const InterpreterLock*> interpreter_lock{nullptr};
 thread_local bool in_host_function = false;
+thread_local LateWaiting* not_yet_waiting = nullptr;
 
 }  // namespace
 
@@ -26,6 +27,14 @@ Waiting::Waiting()
 
 Waiting::~Waiting() {
   if (released_ != nullptr) lock_->reacquire(released_);
+}
+
+LateWaiting::LateWaiting() { not_yet_waiting = this; }
+
+LateWaiting::~LateWaiting() { not_yet_waiting = nullptr; }
+
+void LateWaiting::begin() {
+  if (LateWaiting* scope = std::exchange(not_yet_waiting, nullptr)) scope->waiting_.emplace();
 }
 
 std::atomic<int> HostFunction::in_any_thread_{0};

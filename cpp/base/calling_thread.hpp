@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 namespace gpuheap {
 
@@ -32,6 +33,22 @@ class Waiting {
  private:
   const InterpreterLock* lock_;
   void* released_;
+};
+
+// A `Waiting` that begins only if the thread comes to call the GPU's driver, which most allocations
+// do not. The GIL may be dropped under a lock, so only this scope's end must lie outside all locks.
+class LateWaiting {
+ public:
+  LateWaiting();
+  LateWaiting(const LateWaiting&) = delete;
+  LateWaiting& operator=(const LateWaiting&) = delete;
+  ~LateWaiting();
+
+  // Does nothing outside such a scope. It must be called before foreign code runs inside one.
+  static void begin();
+
+ private:
+  std::optional<Waiting> waiting_;
 };
 
 // The scope of a function that a stream runs on the host.

@@ -19,6 +19,13 @@ enum class Library : std::uint8_t {
 inline constexpr std::array kLibraryNames{"gpuheap", "malloc",    "torch", "cupy",
                                           "numba",   "cuda.core", "numpy"};
 
+// Whether the library, left to itself, keeps a freed block for the stream that it was made on.
+// Programs lean on that, so such a block leaves its stream and library only as it would through
+// cudaFree: once the whole device has passed the free.
+constexpr bool caches_by_stream(Library library) {
+  return library == Library::PyTorch || library == Library::CuPy || library == Library::CudaCore;
+}
+
 constexpr const char* name_of(Library library) {
   return kLibraryNames.at(static_cast<std::size_t>(library));
 }

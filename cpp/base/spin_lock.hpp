@@ -29,11 +29,12 @@ class Backoff {
 class SpinLock {
  public:
   void lock() {
-    if (locked_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+    if (!try_lock()) [[unlikely]] {
       lock_contended();
     }
   }
 
+  bool try_lock() { return !locked_.exchange(true, std::memory_order_acquire); }
   void unlock() { locked_.store(false, std::memory_order_release); }
 
  private:

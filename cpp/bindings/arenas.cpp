@@ -25,10 +25,10 @@ void serve_on_host(Address handle, std::uint8_t request, std::uint32_t items, co
 
 // Returns false where waiting is not allowed: in a stream's function, and during a capture.
 bool wait_for_device(Driver& driver) {
-  if (HostFunction::running() || driver.captures().any_open()) return false;
+  if (HostFunction::running()) return false;
   HostFunction::check_none_is_stranded();
   const Waiting waiting;
-  const std::unique_ptr<Fence> fence = driver.fence_device();
+  const std::unique_ptr<Fence> fence = driver.captures().fence_device();
   for (Backoff backoff; fence != nullptr && !fence->passed();) backoff.pause();
   return fence != nullptr;
 }

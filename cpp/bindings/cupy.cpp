@@ -4,6 +4,7 @@
 #include "base/object_pool.hpp"
 #include "bindings/libraries.hpp"
 #include "driver/known_captures.hpp"
+#include "heap/library_contexts.hpp"
 #include "observe/events.hpp"
 
 namespace gpuheap::bindings {
@@ -49,8 +50,8 @@ struct Pool {
   }
 };
 
-// An array dies in the middle of whatever the current stream is doing with it, perhaps a capture.
-// CuPy can ignore that, since it keeps memory to one stream; the heap lends it to the others.
+// An array dies in the middle of whatever the current stream is doing with it. If that is a
+// capture, the block must last as long as the graph.
 void release(PyObject* capsule) noexcept {
   if (Py_IsInitialized() == 0) return;
   auto& record = *static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
@@ -62,8 +63,9 @@ void release(PyObject* capsule) noexcept {
   ignoring_errors([&] {
     const nb::error_scope keep_current_error;
     current = pool.current_stream(heap.driver().device());
-    if (current > kLegacyStream && current != memory.stream)
+    if (current != memory.stream && heap.driver().capture_id(current) != kNoCapture) {
       heap.used_on(memory.address, {current});
+    }
   });
   pool.used_bytes -= memory.rounded;
   heap.try_free(memory.address,
@@ -81,11 +83,13 @@ class CuPyAllocator {
         current_stream_(cupy.attr("current_stream")) {}
 
   nb::object malloc(std::size_t nbytes) {
+    Driver& driver = pool_of(device_now()).heap->driver();
+    if (!serves_current_context(driver)) return cupy_.attr("malloc_natively")(nbytes);
     return watched_ ? cupy_.attr("malloc_watched")(nbytes) : malloc_unwatched(nbytes);
   }
 
   nb::object malloc_unwatched(std::size_t nbytes) {
-    const int device = only_one_device_ ? 0 : current_device_();
+    const int device = device_now();
     if (nbytes == 0) return pointer_type_(memory_type_(0, 0, nb::none(), device), 0);
     Pool& pool = pool_of(device);
     const StreamHandle stream = current_stream_(device);
@@ -110,6 +114,8 @@ class CuPyAllocator {
   }
 
  private:
+  [[nodiscard]] int device_now() const { return only_one_device_ ? 0 : current_device_(); }
+
   void open(int device) {
     const nb::object opened = cupy_.attr("open")(device);
     only_one_device_ = nb::cast<int>(cupy_.attr("count_devices")()) == 1;

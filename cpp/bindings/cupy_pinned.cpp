@@ -1,6 +1,7 @@
 // CuPy's allocator of pinned memory.
 
 #include "bindings/libraries.hpp"
+#include "heap/library_contexts.hpp"
 #include "transfer/pinned_heap.hpp"
 
 namespace gpuheap::bindings {
@@ -10,7 +11,8 @@ PinnedHeap& heap() { return pinned_heap(DriverKind::Cuda); }
 
 // What CuPy expects of a `PinnedMemory`.
 struct CuPyPinnedMemory {
-  explicit CuPyPinnedMemory(std::size_t nbytes) : ptr(heap().try_allocate(nbytes)), size(nbytes) {}
+  explicit CuPyPinnedMemory(std::size_t nbytes)
+      : ptr(heap().try_allocate(nbytes, nullptr, Library::CuPy)), size(nbytes) {}
   CuPyPinnedMemory(const CuPyPinnedMemory&) = delete;
   CuPyPinnedMemory& operator=(const CuPyPinnedMemory&) = delete;
   ~CuPyPinnedMemory() { heap().free(ptr); }
@@ -22,8 +24,10 @@ struct CuPyPinnedMemory {
 struct CuPyPinnedAllocator {
   nb::object pointer_type;
   nb::object make_error;
+  nb::object malloc_natively;
 
   [[nodiscard]] nb::object malloc(std::size_t nbytes) const {
+    if (!serves_current_context(current_device(DriverKind::Cuda))) return malloc_natively(nbytes);
     static const nb::handle type = nb::type<CuPyPinnedMemory>();
     const nb::object memory = nb::inst_alloc(type);
     const auto* block = new (nb::inst_ptr<CuPyPinnedMemory>(memory)) CuPyPinnedMemory(nbytes);
@@ -40,9 +44,9 @@ void bind_cupy_pinned(nb::module_& module) {
       .def_ro("ptr", &CuPyPinnedMemory::ptr)
       .def_ro("size", &CuPyPinnedMemory::size);
   nb::class_<CuPyPinnedAllocator>(module, "CuPyPinnedAllocator")
-      .def(nb::init<nb::object, nb::object>())
+      .def(nb::init<nb::object, nb::object, nb::object>())
       .def("malloc", &CuPyPinnedAllocator::malloc, "size"_a)
-      .def_static("trim", [] { heap().trim(); })
+      .def_static("trim", [] { heap().trim(Library::CuPy); })
       .def_static("idle_bytes", [] {
         const Stats stats = heap().stats();
         return stats.held_bytes - stats.live_bytes;

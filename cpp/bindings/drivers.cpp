@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.hpp"
+#include "driver/choice.hpp"
 #include "driver/host_driver.hpp"
 
 namespace gpuheap::bindings {
@@ -70,6 +71,20 @@ void bind_stream_calls(nb::class_<Driver>& driver_class) {
       .def("watch_capture", &Driver::watch_capture);
 }
 
+// What gpuheap/adapters/captures.py needs.
+void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
+  nb::class_<DeclaredCapture>(module, "DeclaredCapture")
+      .def("drop_graph", &DeclaredCapture::drop_graph);
+  module.def("declare_capture", &declare_capture, MayWait());
+  module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
+  driver_class.def("follow_capture", [](Driver& self, StreamHandle stream) {
+    // Following takes a stream of our own, which a separate context could take down with it.
+    if (self.current_context() == Context::Separate) return;
+    const CaptureId id = self.capture_id(stream);
+    if (id != kNoCapture) self.captures().follow(stream, id);
+  });
+}
+
 }  // namespace
 
 void bind_drivers(nb::module_& module) {
@@ -88,6 +103,7 @@ void bind_drivers(nb::module_& module) {
       .def_prop_ro("virtual_memory", [](const Driver& self) { return self.info().virtual_memory; });
   bind_memory_calls(driver_class);
   bind_stream_calls(driver_class);
+  bind_captures(module, driver_class);
 
   nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
   nb::class_<HostDriver, Driver>(module, "HostDriver")
@@ -100,6 +116,10 @@ void bind_drivers(nb::module_& module) {
       });
 
   module.def("open_driver", &open_driver, nb::rv_policy::reference);
+  module.def(
+      "current_device",
+      [](std::string_view name) -> Driver& { return current_device(driver_kind(name)); },
+      nb::rv_policy::reference);
   module.def("device_count", &device_count);
   module.def("cuda_version", &cuda_version);
 }

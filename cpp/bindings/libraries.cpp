@@ -25,27 +25,21 @@ class LibraryHeap {
   LibraryHeap(const HeapHandle& heap, std::string_view library)
       : heap_(heap.heap), library_(library_named(library)) {}
 
-  Address allocate(std::size_t nbytes, StreamHandle stream) {
-    return heap_->allocate(request_for(nbytes, {stream}));
+  // A `lasting` stream is never destroyed.
+  Address allocate(std::size_t nbytes, StreamHandle stream, bool lasting) {
+    return heap_->allocate(request_for(nbytes, stream_ref(stream, lasting)));
   }
 
-  // Such a block comes back only after the whole device has passed its free, so a loop that runs
-  // ahead of the device would fill it with dead blocks. cuMemFree prevents that by waiting, and so
-  // does this, once a few are outstanding.
   Address allocate_for_any_stream(std::size_t nbytes) {
-    constexpr std::size_t kBlocksAhead = 4;
-    constexpr std::size_t kSmallestBacklog = 64 * MiB;
-    const Request request = request_for(nbytes, kAnyStream);
-    const std::size_t idle = heap_->idle_bytes();
-    const bool inspected = inspector(heap_->driver()) != nullptr;  // Which has a brake of its own.
-    if (idle >= kSmallestBacklog && idle / kBlocksAhead >= nbytes && !inspected) {
-      Request without_growth = request;
-      without_growth.effort = Effort::Wait;
-      without_growth.ceiling = heap_->stats().held_bytes;
-      if (const Address address = heap_->try_allocate(without_growth)) return address;
-    }
-    return heap_->allocate(request);
+    return heap_->allocate(request_for(nbytes, kAnyStream));
   }
+
+  void used_on(Address address, StreamHandle stream, bool lasting) {
+    heap_->used_on(address, stream_ref(stream, lasting));
+  }
+
+  void empty_cache() { heap_->empty_cache(library_); }
+  void hold_back_frees() { heap_->hold_back_frees(); }
 
   void free(Address address, std::optional<StreamHandle> stream) {
     // It fails where no stream may be named: in a host function, a forked child or a lost context.
@@ -79,6 +73,10 @@ class LibraryHeap {
   }
 
  private:
+  static StreamRef stream_ref(StreamHandle stream, bool lasting) {
+    return {stream, lasting ? StreamKind::Lasting : StreamKind::Borrowed};
+  }
+
   [[nodiscard]] Request request_for(std::size_t nbytes, StreamRef stream) const {
     return {
         .nbytes = nbytes, .stream = stream, .alignment = kLibraryAlignment, .library = library_};
@@ -93,7 +91,10 @@ class LibraryHeap {
 void bind_libraries(nb::module_& module) {
   nb::class_<LibraryHeap>(module, "LibraryHeap")
       .def(nb::init<const HeapHandle&, std::string_view>())
-      .def("allocate", &LibraryHeap::allocate)
+      .def("allocate", &LibraryHeap::allocate, "nbytes"_a, "stream"_a, "lasting"_a = false)
+      .def("used_on", &LibraryHeap::used_on, "address"_a, "stream"_a, "lasting"_a = false)
+      .def("empty_cache", &LibraryHeap::empty_cache)
+      .def("hold_back_frees", &LibraryHeap::hold_back_frees)
       .def("allocate_for_any_stream", &LibraryHeap::allocate_for_any_stream)
       .def("free", &LibraryHeap::free, "address"_a, "stream"_a = nb::none())
       .def("observe_block", &LibraryHeap::observe_block)

@@ -1,9 +1,14 @@
 #include "gpuheap/detail/adapter.h"
 
 #include "base/error.hpp"
+#include "heap/library_contexts.hpp"
 #include "heap/pressure.hpp"
 #include "heap/registry.hpp"
 #include "transfer/pinned_heap.hpp"
+
+struct gpuheapAdapterGraph {
+  std::shared_ptr<gpuheap::DeclaredCapture> capture;
+};
 
 namespace {
 
@@ -25,7 +30,7 @@ int guarded(Call call) {
 Heap& unwrap(gpuheapHeap* heap) { return *reinterpret_cast<Heap*>(heap); }
 
 StreamRef stream_for(const Heap& heap, const gpuheapAdapterStream& stream) {
-  return {address_of(stream.handle), stream.pooled != 0 ? StreamKind::Pooled : StreamKind::Borrowed,
+  return {address_of(stream.handle), stream.pooled != 0 ? StreamKind::Lasting : StreamKind::Borrowed,
           stream.device == heap.driver().device() ? nullptr : &open_driver("cuda", stream.device)};
 }
 
@@ -84,9 +89,38 @@ int gpuheapAdapterAllowPeer(gpuheapHeap* heap, int peer) {
   return guarded([&] { unwrap(heap).driver().allow_peer(peer); });
 }
 
-int gpuheapAdapterAnnounceCaptures(gpuheapHeap* heap, int open) {
-  return guarded([&] { unwrap(heap).announce_captures(open != 0); });
+int gpuheapAdapterEmptyCache(gpuheapHeap* heap, int last_resort) {
+  return guarded([&] { unwrap(heap).empty_cache(Library::PyTorch, last_resort != 0); });
 }
+
+int gpuheapAdapterServesContext(gpuheapHeap* heap) {
+  return serves_current_context(unwrap(heap).driver()) ? 1 : 0;
+}
+
+int gpuheapAdapterDeclareCapture(gpuheapHeap* heap, gpuheapAdapterGraph** graph) {
+  return guarded([&] { *graph = new gpuheapAdapterGraph{declare_capture(unwrap(heap).driver())}; });
+}
+
+void gpuheapAdapterEndCapture(gpuheapAdapterGraph* graph) { graph->capture->end(); }
+
+void gpuheapAdapterDropGraph(gpuheapAdapterGraph* graph) {
+  std::unique_ptr<gpuheapAdapterGraph>(graph)->capture->drop_graph();
+}
+
+int gpuheapAdapterMayBeCapturing(gpuheapHeap* heap) {
+  bool open = true;
+  ignoring_errors([&] { open = unwrap(heap).driver().captures().any_open(); });
+  return open ? 1 : 0;
+}
+
+int gpuheapAdapterPromiseRoom(gpuheapHeap* heap, size_t nbytes, size_t ceiling, size_t* granted) {
+  return guarded([&] {
+    *granted = unwrap(heap).promise_room(
+        {.nbytes = nbytes, .library = Library::PyTorch, .ceiling = ceiling});
+  });
+}
+
+void gpuheapAdapterEndPromise(gpuheapHeap* heap) { unwrap(heap).end_promise(); }
 
 int gpuheapAdapterSetOutsideUse(gpuheapHeap* heap, const gpuheapAdapterUse* use) {
   return guarded([&] {
@@ -123,6 +157,7 @@ int gpuheapAdapterGetState(gpuheapHeap* heap, gpuheapAdapterState* state) {
               .live_bytes = stats.live_bytes,
               .held_bytes = stats.held_bytes,
               .idle_bytes = self.idle_bytes(),
+              .other_libraries_bytes = stats.live_bytes - stats.of(Library::PyTorch).live_bytes,
               .stitching = self.stitching() ? 1 : 0};
   });
 }
@@ -164,8 +199,11 @@ int gpuheapAdapterOnPressure(gpuheapHeap* heap, void* context, void (*callback)(
 }
 
 int gpuheapAdapterAllocatePinned(size_t nbytes, int device, void** ptr) {
-  return guarded(
-      [&] { *ptr = pointer_to(pinned().try_allocate(nbytes, &open_driver("cuda", device))); });
+  return guarded([&] {
+    Driver& through = open_driver("cuda", device);
+    const bool served = serves_current_context(through);
+    *ptr = pointer_to(served ? pinned().try_allocate(nbytes, &through, Library::PyTorch) : 0);
+  });
 }
 
 int gpuheapAdapterKeepPinned(void* ptr, gpuheapAdapterStream stream) {
@@ -178,7 +216,7 @@ int gpuheapAdapterKeepPinned(void* ptr, gpuheapAdapterStream stream) {
 void gpuheapAdapterFreePinned(void* ptr) { pinned().free(address_of(ptr)); }
 
 int gpuheapAdapterTrimPinned() {
-  return guarded([] { pinned().trim(); });
+  return guarded([] { pinned().trim(Library::PyTorch); });
 }
 
 size_t gpuheapAdapterPinnedHeld() { return pinned().stats().held_bytes; }

@@ -44,8 +44,7 @@ bool StreamRounds::fence_tracks(Fences& fences) {
 
 bool StreamRounds::fence_devices(Fences& fences) {
   for (Driver* driver : devices_) {
-    if (driver->captures().any_open()) return false;
-    fences.push_back(driver->fence_device());
+    fences.push_back(driver->captures().fence_device());
     if (fences.back() == nullptr) return false;
   }
   return true;

@@ -125,7 +125,7 @@ class Unpooled final : public Inspector {
       left_over_[&driver].splice(left_over_[&driver].end(), blocks);
     });
     const Waiting waiting;
-    const std::unique_ptr<Fence> all_work = driver.fence_device();
+    const std::unique_ptr<Fence> all_work = driver.captures().fence_device();
     if (all_work == nullptr) return;
     all_work->wait();
     for (; !blocks.empty(); blocks.pop_front()) source_.give_back(driver, blocks.front());

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <string>
 
+#include "base/calling_thread.hpp"
 #include "base/error.hpp"
 #include "driver/driver.hpp"
 
@@ -156,6 +157,7 @@ void throw_cuda_error(CUresult result, const char* call) {
 
 CudaScope::CudaScope(CUcontext context) {
   check_not_forked();
+  LateWaiting::begin();
   CUcontext current = nullptr;
   GPUHEAP_CUDA(cuCtxGetCurrent, &current);
   if (current != context) {

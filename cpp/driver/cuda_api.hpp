@@ -23,9 +23,11 @@ namespace gpuheap {
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetPCIBusId)               \
+  X(cuDevicePrimaryCtxGetState)        \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDeviceTotalMem)                  \
   X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
   X(cuEventQuery)                      \
   X(cuEventRecord)                     \
   X(cuEventSynchronize)                \
@@ -68,7 +70,8 @@ namespace gpuheap {
 // Null where the driver lacks them.
 #define GPUHEAP_CUDA_OPTIONAL(X) \
   X(cuCtxRecordEvent)            \
-  X(cuMemCreate)
+  X(cuMemCreate)                 \
+  X(cuStreamGetGreenCtx)
 
 struct CudaApi {
 #define GPUHEAP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(*-macro-parentheses)

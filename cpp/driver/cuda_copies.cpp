@@ -65,7 +65,7 @@ KnownMemory CudaDriver::identify(Address address) {
 }
 
 void CudaDriver::fill(const Rows& memory, std::uint8_t value, StreamHandle stream) {
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   by_shape(
       memory, memory,
       [&](Address target, Address /*source*/, std::size_t size) {
@@ -78,7 +78,7 @@ void CudaDriver::fill(const Rows& memory, std::uint8_t value, StreamHandle strea
 }
 
 void CudaDriver::copy(const Rows& to, const Rows& from, StreamHandle stream) {
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   by_shape(
       to, from,
       [&](Address target, Address source, std::size_t size) {
@@ -94,7 +94,7 @@ void CudaDriver::copy(const Rows& to, const Rows& from, StreamHandle stream) {
 void CudaDriver::copy_from_peer(const Rows& to, Driver& peer, const Rows& from,
                                 StreamHandle stream) {
   CUcontext theirs = dynamic_cast<CudaDriver&>(peer).context();
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   by_shape(
       to, from,
       [&](Address target, Address source, std::size_t size) {

@@ -15,7 +15,7 @@ inline CUstream native(StreamHandle stream) { return reinterpret_cast<CUstream>(
 // Events are recycled, since making one costs more than recording it, and a copy may need one.
 class EventPool {
  public:
-  CUevent take();  // With the context current.
+  CUevent take(CUcontext primary);
   void give_back(CUevent event);
 
  private:
@@ -23,7 +23,8 @@ class EventPool {
   std::vector<CUevent> spare_;
 };
 
-// One GPU, through its primary context: the one that the CUDA runtime and the libraries use.
+// One GPU, through its primary context: the one that the CUDA runtime and the libraries use. Only
+// work on a special stream handle goes to whichever context of the device is current.
 class CudaDriver final : public Driver {
  public:
   explicit CudaDriver(int device);
@@ -31,6 +32,8 @@ class CudaDriver final : public Driver {
   [[nodiscard]] std::string_view name() const override { return "cuda"; }
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   std::size_t free_bytes() override;
+  Context current_context() override;
+  std::unique_ptr<Fence> fence_separate_context() override;
 
   Address reserve(std::size_t size) override;
   void unreserve(Span reservation) override;
@@ -67,7 +70,10 @@ class CudaDriver final : public Driver {
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) override;
 
  private:
-  CUcontext context();  // Made on first use: it costs hundreds of MiB.
+  CUcontext context();  // The primary one. It is made on first use, and costs hundreds of MiB.
+  CUcontext context_of(StreamHandle stream);
+  [[gnu::noinline]] Context classify(CUcontext current);
+  std::unique_ptr<Fence> record(StreamHandle stream);
   template <class Call>
   auto on_stream(StreamHandle stream, Call call);
 
@@ -76,7 +82,7 @@ class CudaDriver final : public Driver {
   DeviceInfo info_;
   CUmemAllocationProp page_kind_{};
   std::once_flag retained_;
-  CUcontext context_ = nullptr;
+  std::atomic<CUcontext> context_{nullptr};
   EventPool events_;
 
   std::mutex mappings_mutex_;

@@ -57,12 +57,7 @@ CudaDriver::CudaDriver(int device) : Driver(device), access_{full_access(device)
   }
   GPUHEAP_CUDA(cuDeviceTotalMem, &info_.total_bytes, handle_);
   info_.virtual_memory = has_pages(handle_, page_kind_);
-}
-
-CUcontext CudaDriver::context() {
-  check_not_forked();
-  std::call_once(retained_, [&] { GPUHEAP_CUDA(cuDevicePrimaryCtxRetain, &context_, handle_); });
-  return context_;
+  info_.queues_fill = true;
 }
 
 std::size_t CudaDriver::free_bytes() {

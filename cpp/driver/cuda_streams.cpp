@@ -11,6 +11,8 @@
 namespace gpuheap {
 namespace {
 
+using Flag = std::shared_ptr<std::atomic<bool>>;
+
 bool finished(CUresult result, const char* call) {
   if (result != CUDA_ERROR_NOT_READY) check(result, call);
   return result == CUDA_SUCCESS;
@@ -51,7 +53,7 @@ class BorrowedEvent : public Fence {
 class PooledEvent final : public BorrowedEvent {
  public:
   PooledEvent(CUcontext context, EventPool& pool)
-      : BorrowedEvent(context, pool.take()), pool_(pool) {}
+      : BorrowedEvent(context, pool.take(context)), pool_(pool) {}
   PooledEvent(const PooledEvent&) = delete;
   PooledEvent& operator=(const PooledEvent&) = delete;
   ~PooledEvent() override {
@@ -60,6 +62,24 @@ class PooledEvent final : public BorrowedEvent {
 
  private:
   EventPool& pool_;
+};
+
+// For a stream of another context, which takes none of the primary one's events. It owns nothing
+// in that context, so the program may destroy the context at any time.
+class Callback final : public Fence {
+ public:
+  explicit Callback(CUstream stream) {
+    auto* queued = new Flag(ran_);
+    Rollback discard([&] { delete queued; });
+    const auto set = [](void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = true; };
+    GPUHEAP_CUDA(cuLaunchHostFunc, stream, set, queued);
+    discard.dismiss();
+  }
+
+  bool passed() override { return *ran_; }
+
+ private:
+  Flag ran_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 // Before CUDA 12.5 only a synchronize covers the whole context. A thread does the waiting.
@@ -124,8 +144,6 @@ class GraphWatch final : public CaptureWatch {
   bool graph_alive() override { return *alive_; }
 
  private:
-  using Flag = std::shared_ptr<std::atomic<bool>>;
-
   static void mark_dead(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = false; }
 
   void dismiss_witness_if_done() {
@@ -141,13 +159,15 @@ class GraphWatch final : public CaptureWatch {
 
 }  // namespace
 
-CUevent EventPool::take() {
+CUevent EventPool::take(CUcontext primary) {
   CUevent event = nullptr;
   if (const std::lock_guard guard(lock_); !spare_.empty()) {
     event = spare_.back();
     spare_.pop_back();
   }
-  if (event == nullptr) GPUHEAP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  if (event != nullptr) return event;
+  const CudaScope scope(primary);
+  GPUHEAP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
   return event;
 }
 
@@ -177,7 +197,7 @@ auto CudaDriver::on_stream(StreamHandle stream, Call call) {
     check_not_forked();
     return call();
   }
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   return call();
 }
 
@@ -206,13 +226,13 @@ CaptureId CudaDriver::capture_id(StreamHandle stream) {
 }
 
 std::unique_ptr<CaptureWatch> CudaDriver::watch_capture(StreamHandle capturing_stream) {
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(capturing_stream));
   return std::make_unique<GraphWatch>(context(), events_, native(capturing_stream));
 }
 
 void CudaDriver::call(StreamHandle stream, std::function<void()> function) {
   using Function = std::function<void()>;
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   if (captured(native(stream))) throw Error("A host function cannot be queued during a capture.");
   auto* queued = new Function(std::move(function));
   Rollback discard([&] { delete queued; });
@@ -224,31 +244,40 @@ void CudaDriver::call(StreamHandle stream, std::function<void()> function) {
 }
 
 void CudaDriver::synchronize(StreamHandle stream) {
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   GPUHEAP_CUDA(cuStreamSynchronize, native(stream));
 }
 
 bool CudaDriver::idle(StreamHandle stream) {
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   return !captured(native(stream)) &&
          finished(cuda().cuStreamQuery(native(stream)), "cuStreamQuery");
 }
 
-std::unique_ptr<Fence> CudaDriver::fence(StreamHandle stream) {
-  const CudaScope scope(context());
-  if (captured(native(stream))) return nullptr;
+std::unique_ptr<Fence> CudaDriver::record(StreamHandle stream) {
   auto event = std::make_unique<PooledEvent>(context(), events_);
-  GPUHEAP_CUDA(cuEventRecord, event->get(), native(stream));
-  // Another thread may have begun a capture in between. Querying the event would invalidate it.
-  if (captured(native(stream))) return nullptr;
+  const CUresult result = api_.cuEventRecord(event->get(), native(stream));
+  const bool of_another_context =
+      result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_INVALID_CONTEXT;
+  if (of_another_context && !captured(native(stream))) {
+    return std::make_unique<Callback>(native(stream));
+  }
+  check(result, "cuEventRecord");
   return event;
 }
 
+std::unique_ptr<Fence> CudaDriver::fence(StreamHandle stream) {
+  const CudaScope scope(context_of(stream));
+  if (captured(native(stream))) return nullptr;
+  std::unique_ptr<Fence> fence = record(stream);
+  // Another thread may have begun a capture in between. Querying the event would invalidate it.
+  if (captured(native(stream))) return nullptr;
+  return fence;
+}
+
 std::shared_ptr<Fence> CudaDriver::mark(StreamHandle stream) {
-  const CudaScope scope(context());
-  auto event = std::make_shared<PooledEvent>(context(), events_);
-  GPUHEAP_CUDA(cuEventRecord, event->get(), native(stream));
-  return event;
+  const CudaScope scope(context_of(stream));
+  return record(stream);
 }
 
 std::shared_ptr<Fence> CudaDriver::borrow_event(std::uintptr_t handle) {
@@ -257,7 +286,7 @@ std::shared_ptr<Fence> CudaDriver::borrow_event(std::uintptr_t handle) {
 
 void CudaDriver::wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) {
   if (fence->handle() == 0) return fence->wait();
-  const CudaScope scope(context());
+  const CudaScope scope(context_of(stream));
   GPUHEAP_CUDA(cuStreamWaitEvent, native(stream), static_cast<CUevent>(pointer_to(fence->handle())),
                0);
 }
@@ -279,6 +308,25 @@ std::unique_ptr<Fence> CudaDriver::fence_device() {
   while (!fence->passed() && std::chrono::steady_clock::now() < deadline) {
   }
   return fence;
+}
+
+std::unique_ptr<Fence> CudaDriver::fence_separate_context() {
+  CUcontext separate = context_of(kDefaultStream);
+  const CudaScope scope(separate);
+  if (captured(native(kLegacyStream))) return nullptr;
+  CUstream stream = nullptr;
+  GPUHEAP_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  const Rollback destroy_stream([&] { api_.cuStreamDestroy(stream); });
+  if (api_.cuCtxRecordEvent == nullptr) {
+    GPUHEAP_CUDA(cuCtxSynchronize);  // A thread of ours could not know when the context is gone.
+  } else {
+    CUevent event = nullptr;
+    GPUHEAP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    const Rollback destroy_event([&] { api_.cuEventDestroy(event); });
+    GPUHEAP_CUDA(cuCtxRecordEvent, separate, event);
+    GPUHEAP_CUDA(cuStreamWaitEvent, stream, event, 0);
+  }
+  return std::make_unique<Callback>(stream);
 }
 
 }  // namespace gpuheap

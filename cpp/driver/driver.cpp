@@ -9,6 +9,7 @@
 #include "base/spin_lock.hpp"
 #include "driver/cuda_api.hpp"
 #include "driver/cuda_driver.hpp"
+#include "driver/fence_recorder.hpp"
 #include "driver/host_driver.hpp"
 #include "driver/known_captures.hpp"
 
@@ -38,9 +39,14 @@ void Fence::wait() {
   for (Backoff backoff; !passed();) backoff.pause();
 }
 
-Driver::Driver(int device) : device_(device), captures_(new KnownCaptures(*this)) {}
+Driver::Driver(int device)
+    : device_(device), captures_(new KnownCaptures(*this)), recorder_(new FenceRecorder(*this)) {}
 
-void Driver::restart_after_fork() { captures_ = new KnownCaptures(*this); }
+void Driver::restart_after_fork() {
+  KnownCaptures::forget_devices_after_fork();
+  captures_ = new KnownCaptures(*this);
+  recorder_ = new FenceRecorder(*this);
+}
 
 int device_count(std::string_view name) {
   if (name == "cuda") return cuda_device_count();

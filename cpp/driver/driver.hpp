@@ -4,6 +4,7 @@
 // both to it. Every call is thread-safe, works with no context current, and leaves graph captures
 // intact, except where it says otherwise.
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -51,6 +52,7 @@ struct DeviceInfo {
   std::string name;
   std::size_t total_bytes = 0;
   bool virtual_memory = false;  // Without it there are no pages, only segments.
+  bool queues_fill = false;     // Whether queuing work waits while the stream has too much.
   std::string bus_id;  // Names the card to other libraries, which number the cards differently.
 };
 
@@ -60,6 +62,7 @@ class Fence {
   virtual ~Fence() = default;
   virtual bool passed() = 0;
   virtual void wait();
+  virtual bool lost() { return false; }  // It will never pass: see `FenceRecorder`.
   [[nodiscard]] virtual std::uintptr_t handle() const { return 0; }  // Its CUDA event, if any.
 };
 
@@ -80,6 +83,14 @@ class CaptureWatch {
   virtual bool graph_alive() = 0;  // Until the graph is destroyed and its last launch is done.
 };
 
+// A context of the device, which decides what stream 0 is and what a fence over the device covers.
+enum class Context : std::uint8_t {
+  Primary,   // The libraries' and gpuheap's. Also stands for no context of this device.
+  Green,     // A share of the primary one, with a default stream of its own.
+  Separate,  // One that the program has made. No fence of the primary context covers its work.
+};
+
+class FenceRecorder;
 class KnownCaptures;
 
 class Driver {
@@ -93,6 +104,14 @@ class Driver {
   [[nodiscard]] virtual std::string_view name() const = 0;
   [[nodiscard]] virtual const DeviceInfo& info() const = 0;
   virtual std::size_t free_bytes() = 0;
+
+  // The calling thread's. The special stream handles name the streams of that context.
+  virtual Context current_context() { return Context::Primary; }
+  [[nodiscard]] bool has_met_separate_context() const {
+    return met_separate_context_.load(std::memory_order_relaxed);
+  }
+  // Covers every stream of the current context, which is a separate one, and outlives it.
+  virtual std::unique_ptr<Fence> fence_separate_context() { return nullptr; }
 
   virtual Address reserve(std::size_t size) = 0;
   virtual void unreserve(Span reservation) = 0;
@@ -137,7 +156,7 @@ class Driver {
   virtual bool idle(StreamHandle stream) = 0;
   virtual std::unique_ptr<Fence> fence(StreamHandle stream) = 0;
   // Covers every stream, destroyed ones too. It invalidates an open capture: the result is null
-  // if the driver can tell that one is open, but often it cannot.
+  // if the driver can tell that one is open, but often it cannot. Call it through `captures()`.
   virtual std::unique_ptr<Fence> fence_device() = 0;
 
   // A fence to be given to `wait_for`. In a capture that is all it is good for.
@@ -150,13 +169,18 @@ class Driver {
   virtual CaptureId capture_id(StreamHandle stream) = 0;
   virtual std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) = 0;
   KnownCaptures& captures() { return *captures_; }
+  FenceRecorder& recorder() { return *recorder_; }
 
   // In a forked child: abandons what belongs to the parent's threads.
   virtual void restart_after_fork();
 
+ protected:
+  std::atomic<bool> met_separate_context_{false};
+
  private:
   int device_;
   KnownCaptures* captures_;
+  FenceRecorder* recorder_;
 };
 
 // Drivers live as long as the process, because blocks are freed after static destructors have run.

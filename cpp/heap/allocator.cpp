@@ -15,11 +15,22 @@ Allocator::Allocator(Driver& device, std::uint32_t heap_id, std::size_t limit, b
       placement(extents, backing, pages, views, timeline),
       slabs(placement) {}
 
+Block* Allocator::allocate(const Request& request, Timeline::Target target) {
+  if (Block* recent = reuse_recent(request, target)) return recent;
+  if (!ledger.below_ceiling(request)) return nullptr;
+  const std::size_t size = block_size(request.nbytes, request.alignment);
+  const bool may_be_named = target.graph == nullptr && caches_by_stream(target.lane->owner);
+  Block* block = may_be_named ? named.take(*target.lane, size, request.alignment) : nullptr;
+  if (block == nullptr) block = create_block(request, *target.lane, size, target.graph);
+  return block != nullptr ? &hand_out(*block, request) : nullptr;
+}
+
 // A graph may be launched on any stream, so a block of its capture comes from memory that is safe
 // on all of them, and goes back there.
 Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph) {
   Lane& home = graph != nullptr ? timeline.device_lane() : lane;
-  if (home.recent != nullptr) destroy_block(*home.recent);
+  const Era era = driver.captures().era();
+  if (home.recent != nullptr) retire(*home.recent);
   fence_in_batches();
 
   // Catching up retires the lanes that nothing refers to.
@@ -30,13 +41,14 @@ Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t s
   });
   tidy(home);
   const std::size_t alignment = std::max(request.alignment, kMinAlignment);
-  const Place place = find_place({home, size, alignment, request.ceiling,
+  const Place place = find_place({home, size, alignment, ledger.whole_ceiling(request),
                                   request.effort != Effort::Reuse, request.may_stitch});
   if (!place) return nullptr;
 
   Block& block = records_.create();
   block.place = place;
   block.size = size;
+  block.born = era;
   block.lane = &home;
   ++home.references;
   blocks.insert(place.address, block);
@@ -54,7 +66,7 @@ Place Allocator::find_place(const Placement::Wish& wish) {
   driver_refusal.clear();
   try {
     if (const Place place = take(Source::Own)) return place;
-    catch_up(&wish.lane);
+    catch_up(&wish.lane, Timeline::Reach::InsteadOfGrowth);
     if (const Place place = take(Source::Passed)) return place;
     return take(Source::Growth);
   } catch (const OutOfMemory& refusal) {
@@ -62,6 +74,31 @@ Place Allocator::find_place(const Placement::Wish& wish) {
     driver_refusal = refusal.what();
     return {};
   }
+}
+
+void Allocator::retire(Block& block) {
+  if (!caches_by_stream(block.library) || !driver.captures().may_name(block.born)) [[likely]] {
+    return destroy_block(block);
+  }
+  if (block.lane->recent == &block) block.lane->recent = nullptr;
+  block.used_on.clear();
+  named.add(block);
+}
+
+// This is their real free, because replays may have been queued since the program's.
+void Allocator::release_named(const std::vector<Block*>& blocks) {
+  for (Block* block : blocks) {
+    block->freed_at = timeline.now();
+    block->born = ~Era{0};
+    block->lane->kind == StreamKind::Device ? park(*block) : destroy_block(*block);
+  }
+}
+
+bool Allocator::let_go_of_named(Library library, std::size_t smallest) {
+  const std::vector<Block*> blocks = named.take_all(
+      [&](const Block& block) { return block.library == library && block.size >= smallest; });
+  release_named(blocks);
+  return !blocks.empty();
 }
 
 void Allocator::destroy_block(Block& block) {
@@ -107,13 +144,17 @@ void Allocator::join_open_captures(Block& block, bool stream_exists) noexcept {
 }
 
 void Allocator::park(Block& block) {
+  // A block of the device's lane comes back as clean, and so skips the wait for the whole device
+  // that a library's own lane would impose.
+  if (block.lane->kind == StreamKind::Device && caches_by_stream(block.library)) {
+    used_on(block, *block.lane);
+  }
   block.state = Block::State::Parked;
   block.waits = block.used_on.size();
   ++parks_since_catching_up_;
   for (Lane* lane : block.used_on) {
     lane->parked.push_back({block.freed_at, &block});
-    // Fencing now keeps later work out of the wait. If it cannot be done, the next poll does it.
-    if (lane->lasts() && !HostFunction::running()) ignoring_errors([&] { timeline.fence(*lane); });
+    lane->parked_bytes += block.size;
   }
 }
 
@@ -135,26 +176,33 @@ bool Allocator::sweep_due() const {
 
 void Allocator::tidy(const Lane& taker) {
   constexpr std::size_t kMostParks = 1024;
-  if (parks_since_catching_up_ >= kMostParks || sweep_due()) catch_up(&taker);
+  if (parks_since_catching_up_ >= kMostParks || sweep_due()) {
+    catch_up(&taker, Timeline::Reach::InsteadOfGrowth);
+  }
 }
 
-void Allocator::catch_up(const Lane* taker) {
+void Allocator::catch_up(const Lane* taker, Timeline::Reach reach) {
   parks_since_catching_up_ = 0;
   for (Lane* lane : timeline.lanes()) {
-    if (lane->recent != nullptr) destroy_block(*lane->recent);
+    if (lane->recent != nullptr) retire(*lane->recent);
+  }
+  if (named.count() > 0) {
+    const Era named_before = driver.captures().named_before();
+    release_named(named.take_all([&](const Block& block) { return block.born >= named_before; }));
   }
   // A block that comes back to another lane is a new reason to ask how far that lane is.
   for (bool ask = true; ask;) {
     ask = false;
-    timeline.poll(taker, Timeline::Reach::Device);
+    timeline.poll(taker, reach);
     for (Lane* lane : timeline.lanes()) {
       while (!lane->parked.empty() && lane->parked.front().epoch <= Timeline::done(*lane)) {
         Block& block = *lane->parked.front().block;
         lane->parked.pop_front();
+        lane->parked_bytes -= block.size;
         --lane->references;
         if (--block.waits > 0) continue;
         ask = ask || (block.lane != taker && block.lane->kind != StreamKind::Device);
-        destroy_block(block);
+        retire(block);
       }
     }
   }
@@ -171,7 +219,7 @@ void Allocator::settle() {
 }
 
 void Allocator::settle(Lane& lane) {
-  const Epoch horizon = timeline.horizon(lane, nullptr);
+  const Epoch horizon = Timeline::horizon(lane);
   for (SizeIndex& index : lane.free) {
     for (auto next = index.begin(); next != index.end();) {
       Extent& extent = *(next++)->second;

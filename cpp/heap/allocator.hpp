@@ -5,6 +5,7 @@
 #include "base/address_map.hpp"
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
+#include "heap/named_blocks.hpp"
 #include "heap/slabs.hpp"
 
 namespace gpuheap {
@@ -15,27 +16,26 @@ class Allocator {
  public:
   Allocator(Driver& device, std::uint32_t heap_id, std::size_t limit, bool stitching, bool shared);
 
-  // Null if the request needs growth that the limit, the device or its effort rules out.
-  [[gnu::always_inline]] Block* allocate(const Request& request) {
-    const auto [found, graph] = timeline.target(request.stream);
-    Lane& lane = *found;
-    const std::size_t size = block_size(request.nbytes, request.alignment);
-    Block* block = lane.recent;
-    if (block != nullptr && block->size == size && graph == nullptr &&
-        (block->place.address & (request.alignment - 1)) == 0) [[likely]] {
-      lane.recent = nullptr;
-    } else {
-      block = create_block(request, lane, size, graph);
-      if (block == nullptr) return nullptr;
+  // The fast path: the lane's last freed block, if it is what the request asks for.
+  [[gnu::always_inline]] Block* reuse_recent(const Request& request, Timeline::Target target) {
+    Block* block = target.lane->recent;
+    if (block == nullptr || block->size != block_size(request.nbytes, request.alignment) ||
+        target.graph != nullptr || (block->place.address & (request.alignment - 1)) != 0 ||
+        !ledger.below_ceiling(request)) [[unlikely]] {
+      return nullptr;
     }
-    block->state = Block::State::Live;
-    block->requested = request.nbytes;
-    block->library = request.library;
-    ledger.allocated(*block);
-    return block;
+    target.lane->recent = nullptr;
+    return &hand_out(*block, request);
+  }
+
+  // Null if the request needs growth that the limit, the device or its effort rules out.
+  [[gnu::noinline]] Block* allocate(const Request& request, Timeline::Target target);
+  Block* allocate(const Request& request) {
+    return allocate(request, timeline.target(request.stream, request.library));
   }
 
   // Never fails. `stream_exists` vouches for a borrowed stream, so that its capture is seen.
+  // If the block is parked afterwards, the caller does well to fence the lanes that it waits for.
   void free(Block& block, bool stream_exists) {
     Lane& lane = *block.lane;
     ledger.freed(block);
@@ -48,7 +48,7 @@ class Allocator {
     if (!block.used_on.empty()) [[unlikely]] {
       return park(block);
     }
-    if (lane.recent != nullptr) destroy_block(*lane.recent);
+    if (lane.recent != nullptr) retire(*lane.recent);
     block.state = Block::State::Recent;
     lane.recent = &block;
   }
@@ -64,9 +64,11 @@ class Allocator {
   [[gnu::noinline]] static void used_on(Block& block, Lane& lane);
 
   // Returns to their lanes the freed blocks that need wait no longer.
-  void catch_up(const Lane* taker);
+  void catch_up(const Lane* taker, Timeline::Reach reach = Timeline::Reach::Device);
   // Does so if bookkeeping piles up in a heap that has room enough never to miss.
   void tidy(const Lane& taker);
+  // Gives up the library's blocks of at least that size that graphs may name. False if it has none.
+  bool let_go_of_named(Library library, std::size_t smallest);
   // Moves all that no work can touch to the device's lane, where it merges and can be released.
   void settle();
 
@@ -81,6 +83,7 @@ class Allocator {
   Backing backing;
   Placement placement;
   Slabs slabs;
+  NamedBlocks named;
   std::set<Span> private_ranges;
   std::string driver_refusal;      // Why the latest search failed, if the driver ran short.
   std::size_t detached_bytes = 0;  // Segments that a thread is giving back outside the lock.
@@ -88,10 +91,19 @@ class Allocator {
  private:
   friend class Loans;
 
-  [[gnu::noinline]] Block* create_block(const Request& request, Lane& lane, std::size_t size,
-                                        Lane* graph);
+  Block& hand_out(Block& block, const Request& request) {
+    block.state = Block::State::Live;
+    block.requested = request.nbytes;
+    block.library = request.library;
+    ledger.allocated(block);
+    return block;
+  }
+
+  Block* create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph);
   Place find_place(const Placement::Wish& wish);
-  [[gnu::noinline]] void destroy_block(Block& block);
+  [[gnu::noinline]] void retire(Block& block);
+  void release_named(const std::vector<Block*>& blocks);
+  void destroy_block(Block& block);
   [[gnu::noinline]] void join_open_captures(Block& block, bool stream_exists) noexcept;
   void join_open_capture(Block& block, Lane& lane, bool exists) noexcept;
   [[gnu::noinline]] void park(Block& block);
@@ -107,13 +119,13 @@ class Allocator {
   std::size_t lanes_before_sweep_ = 0;
 };
 
-// A capture that saw the block may replay it for as long as its graph lives. PyTorch's captures
-// are left out: there, as without gpuheap, the program keeps its inputs alive.
+// A capture that saw the block may replay it for as long as its graph lives. PyTorch's own captures
+// are left out: it would reuse the block on its stream, and so may the heap. See `NamedBlocks`.
 inline void Allocator::join_open_capture(Block& block, Lane& lane, bool exists) noexcept {
   if (HostFunction::running()) return;
-  if (lane.kind == StreamKind::Pooled && driver.captures().announced()) return;
   // A driver that cannot answer has lost its context, and the next allocation will say so.
   ignoring_errors([&] {
+    if (block.library == Library::PyTorch && driver.captures().any_declared()) return;
     if (Lane* graph = timeline.capturing_graph(lane, exists)) used_on(block, *graph);
   });
 }

@@ -34,11 +34,11 @@ Extent* Backing::growth_site(Arena arena, std::size_t size) {
   return &range;
 }
 
-bool Backing::grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t ceiling,
+Extent* Backing::grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t ceiling,
                    Lane& lane) {
   const std::size_t least = round_up(shortfall, kGranule);
   const std::size_t room = round_down(ledger_.room(ceiling), kGranule);
-  if (least > room) return false;
+  if (least > room) return nullptr;
 
   const std::size_t page = page_size(arena, shortfall, ceiling);
   const Address begin = site != nullptr ? site->span.begin : 0;
@@ -49,11 +49,10 @@ bool Backing::grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t
   };
   Extent* added = add(usual);
   if (added == nullptr && least < usual) added = add(least);
-  if (added == nullptr) return false;
+  if (added == nullptr) return nullptr;
   held_.in(arena) += added->span.size();
   mapping_calls_at_growth_ = ledger_.stats().mapping_calls;
-  extents_.free(*added, lane, kClean);
-  return true;
+  return &extents_.free(*added, lane, kClean);
 }
 
 Extent* Backing::add_pages(Extent& site, std::size_t size, std::size_t page) {

@@ -27,8 +27,9 @@ class Backing {
 
   // The vacant extent at whose start growth for a block of `size` goes. Null for plain segments.
   Extent* growth_site(Arena arena, std::size_t size);
-  // Gives `lane` at least `shortfall` more free bytes. False if the limit or the device forbids.
-  bool grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t ceiling, Lane& lane);
+  // Gives `lane` at least `shortfall` more free bytes, and returns the extent that holds them. Null
+  // if the limit or the device forbids.
+  Extent* grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t ceiling, Lane& lane);
 
   // Gives back the whole pages among the free extents of `settled`, which no work can touch.
   void release_pages(Lane& settled);

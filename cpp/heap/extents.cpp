@@ -58,13 +58,13 @@ Extent& Extents::take(Extent& from, Span span) {
   return *taken;
 }
 
-void Extents::free(Extent& used, Lane& lane, Epoch epoch) {
+Extent& Extents::free(Extent& used, Lane& lane, Epoch epoch) {
   used.state = Extent::State::Free;
   used.lane = &lane;
   used.epoch = epoch;
   used.next_piece = nullptr;
   lane.last_free = std::max(lane.last_free, epoch);
-  merge_and_index(used);
+  return merge_and_index(used);
 }
 
 void Extents::vacate(Extent& used) {
@@ -88,11 +88,15 @@ SizeIndex& Extents::index_of(const Extent& extent) {
 void Extents::index(Extent& extent) {
   extent.indexed =
       index_of(extent).insert({{extent.span.size(), extent.span.begin}, &extent}).first;
+  if (extent.state == Extent::State::Free) extent.lane->free_bytes += extent.span.size();
 }
 
-void Extents::unindex(Extent& extent) { index_of(extent).erase(extent.indexed); }
+void Extents::unindex(Extent& extent) {
+  index_of(extent).erase(extent.indexed);
+  if (extent.state == Extent::State::Free) extent.lane->free_bytes -= extent.span.size();
+}
 
-void Extents::merge_and_index(Extent& extent) {
+Extent& Extents::merge_and_index(Extent& extent) {
   Extent* merged = &extent;
   for (;;) {
     if (merges(*merged, merged->after)) {
@@ -106,6 +110,7 @@ void Extents::merge_and_index(Extent& extent) {
     absorb_next(*merged);
   }
   index(*merged);
+  return *merged;
 }
 
 // Returns the upper part. Neither part is indexed.

@@ -22,7 +22,7 @@ class Extents {
   // Cuts `span` out of the vacant or free extents that cover it, which start at or after `from`.
   // What is left at either end stays as it was.
   Extent& take(Extent& from, Span span);
-  void free(Extent& used, Lane& lane, Epoch epoch);
+  Extent& free(Extent& used, Lane& lane, Epoch epoch);  // Returns what it has merged into.
   void vacate(Extent& used);
   void hand_over(Extent& free, Lane& lane, Epoch epoch);
 
@@ -34,7 +34,7 @@ class Extents {
   SizeIndex& index_of(const Extent& extent);
   void index(Extent& extent);
   void unindex(Extent& extent);
-  void merge_and_index(Extent& extent);
+  Extent& merge_and_index(Extent& extent);
   Extent& split(Extent& extent, Address at);
   void absorb_next(Extent& extent);
 

@@ -46,8 +46,54 @@ Heap::Heap(Driver& driver, const HeapOptions& options, bool shared)
   if (observed()) [[unlikely]] {
     return allocate_observed(request);
   }
+  Lock lock(lock_, std::try_to_lock);
+  if (!lock.owns_lock()) [[unlikely]] {
+    return allocate_contended(request);
+  }
+  if (!worth_trying(request)) return 0;
+  const Timeline::Target target = allocator_->timeline.target(request.stream, request.library);
+  if (const Block* block = allocator_->reuse_recent(request, target)) [[likely]] {
+    return block->place.address;
+  }
+  return allocate_anew(std::move(lock), request, target);
+}
+
+// The thread that has the lock may be waiting for the driver.
+Address Heap::allocate_contended(const Request& request) {
+  const Waiting waiting;
   Lock lock(lock_);
   return take_block(lock, request);
+}
+
+Address Heap::allocate_anew(Lock lock, const Request& request, Timeline::Target target) {
+  const LateWaiting waiting;
+  Lock dropped_before_the_gil_returns = std::move(lock);
+  return take_block(dropped_before_the_gil_returns, request, target);
+}
+
+Address Heap::take_block(Lock& lock, const Request& request) {
+  if (!worth_trying(request)) return 0;
+  return take_block(lock, request, allocator_->timeline.target(request.stream, request.library));
+}
+
+Address Heap::take_block(Lock& lock, const Request& request, Timeline::Target target) {
+  const bool journal_was_active = journal::active();
+  const Stats& stats = allocator_->ledger.stats();
+  const bool takes_turns = caches_by_stream(request.library) &&
+                           stats.of(request.library).allocations < stats.allocations;
+  const Block* block = nullptr;
+  if ((takes_turns || request.library == Library::Numba) && request.nbytes > kLargestSmall &&
+      request.effort != Effort::Reuse) {
+    block = reuse_after_brief_wait(lock, request);
+    if (block == nullptr) block = open_allocator().allocate(request);
+  } else {
+    block = allocator_->allocate(request, target);
+  }
+  if (block == nullptr) block = allocate_at_limit(lock, request);
+  if (block == nullptr) return 0;
+  // It may have begun while the lock was dropped.
+  if (journal::active() && !journal_was_active) adopt_into_journal(*block, block->place.address);
+  return block->place.address;
 }
 
 Address Heap::allocate(const Request& request) {
@@ -60,12 +106,12 @@ Address Heap::allocate(const Request& request) {
 }
 
 [[gnu::flatten]] FreedBlock Heap::try_free(Address address, bool stream_exists) noexcept {
-  if (observed()) [[unlikely]] {
+  if (observed() || driver_.has_met_separate_context()) [[unlikely]] {
     return free_observed(address, stream_exists);
   }
-  const std::lock_guard guard(lock_);
+  Lock lock(lock_);
   Block* block = allocator_ != nullptr ? allocator_->find_live(address) : nullptr;
-  return block != nullptr ? free_block(*block, stream_exists) : FreedBlock{};
+  return block != nullptr ? free_block(lock, *block, stream_exists) : FreedBlock{};
 }
 
 void Heap::free(Address address, bool stream_exists) {
@@ -79,7 +125,12 @@ bool Heap::used_on(Address address, const StreamRef& stream) {
   Allocator& allocator = open_allocator();
   Block* block = find_live(address);
   if (block == nullptr) return false;
-  const auto [lane, graph] = allocator.timeline.target(stream);
+  // Here it matters which context's default stream is meant, also to a library that keeps one cache
+  // for them all.
+  const bool other_default = stream.kind != StreamKind::Device && stream.handle <= kLegacyStream &&
+                             stream.driver_or(driver_).current_context() != Context::Primary;
+  const auto [lane, graph] =
+      allocator.timeline.target(stream, other_default ? Library::Buffers : block->library);
   Allocator::used_on(*block, *lane);
   if (graph != nullptr) Allocator::used_on(*block, *graph);
   if (block->state == Block::State::Lent) {
@@ -117,9 +168,10 @@ void Heap::forget_stream(const Driver& driver, StreamHandle stream) noexcept {
   if (allocator_ != nullptr) ignoring_errors([&] { allocator_->timeline.forget(driver, stream); });
 }
 
-void Heap::announce_captures(bool open) {
+void Heap::prepare_for_capture() {
   const std::lock_guard guard(lock_);
-  open_allocator().timeline.announce_captures(open);
+  if (allocator_ == nullptr || closing_) return;
+  allocator_->catch_up(nullptr, Timeline::Reach::InsteadOfGrowth);
 }
 
 void Heap::set_outside_use(const OutsideUse& use, Library library) {
@@ -211,6 +263,7 @@ void Heap::restart_after_fork() {
   ++forks_;
   closing_ = false;
   inspected_allocations_ = 0;
+  promised_to_ = 0;
   abandoned_at_ = kForever;
   lock_.unlock();
 }

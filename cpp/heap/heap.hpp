@@ -5,6 +5,7 @@
 #include "base/spin_lock.hpp"
 #include "heap/inspector.hpp"
 #include "heap/loans.hpp"
+#include "heap/patience.hpp"
 #include "heap/survey.hpp"
 
 namespace gpuheap {
@@ -65,6 +66,14 @@ class Heap {
 
   // Gives back every page without a block. Waits for the streams that may still use one.
   void trim();
+  // What a library's own call of that kind does: it waits for the whole device first, and gives up
+  // what graphs may name. Unless it is the `last_resort`, it keeps what the library likely would.
+  void empty_cache(Library library, bool last_resort = false);
+  // Waits for the device, for a bounded time, if much memory waits for it. cuMemFree keeps a loop
+  // from running far ahead of the device in this way, and from filling it with dead blocks.
+  void hold_back_frees();
+  // Fences what has been freed so far, which stays out of reach once a capture has begun.
+  void prepare_for_capture();
   // Waits likewise, then gives back everything. Does nothing on a closed heap.
   void close();
   // The same for a heap that nobody uses any more, if it can be done at once; else returns false.
@@ -96,7 +105,10 @@ class Heap {
 
   void introduce_stream(const StreamRef& lasting_stream);
   void forget_stream(const Driver& driver, StreamHandle stream) noexcept;
-  void announce_captures(bool open);
+  // Sets aside up to `request.nbytes` under the limits, for a library's own allocator to take, and
+  // returns how much. One thread at a time has a promise, and it must count what was taken first.
+  std::size_t promise_room(const Request& request);
+  void end_promise() noexcept;
   void set_outside_use(const OutsideUse& use, Library library = Library::PyTorch);
   // For the journal: one block of such memory. `journal::freed` ends it.
   void note_outside_block(const journal::BlockFacts& block, StackId stack);
@@ -138,20 +150,33 @@ class Heap {
     return *allocator_;
   }
   [[noreturn, gnu::noinline]] static void throw_closed();
+  bool worth_trying(const Request& request) {
+    const std::size_t budget = open_allocator().ledger.budget(kUnlimited);
+    return request.nbytes > 0 && request.nbytes <= budget;
+  }
   [[nodiscard]] std::size_t limit_of(const HeapOptions& options) const;
 
   [[nodiscard]] Loans* loans() const { return allocator_ != nullptr ? loans_.get() : nullptr; }
   [[nodiscard]] Block* find_live(Address address) const;  // Among the loans too.
 
-  FreedBlock free_block(Block& block, bool stream_exists);
+  // The first two may drop the lock, and leave it so.
+  FreedBlock free_block(Lock& lock, Block& block, bool stream_exists);
+  [[gnu::noinline]] void fence_users(Lock& lock, const Block& parked) noexcept;
+  std::unique_ptr<Fence> fence_separate_context(Address freed) noexcept;
   [[gnu::noinline]] FreedBlock free_observed(Address address, bool stream_exists);
   void adopt_into_journal(const Block& block, Address address) const;
   [[gnu::noinline]] Address allocate_observed(const Request& request);
+  [[gnu::noinline]] Address allocate_contended(const Request& request);
+  [[gnu::noinline]] Address allocate_anew(Lock lock, const Request& request,
+                                          Timeline::Target target);
   Address allocate_inspected(Inspector& inspecting, const Request& request);
 
   // These take the lock held, and return with it held, but drop it in between.
   Address take_block(Lock& lock, const Request& request);
-  [[gnu::noinline]] Address allocate_at_limit(Lock& lock, const Request& request);
+  Address take_block(Lock& lock, const Request& request, Timeline::Target target);
+  [[gnu::noinline]] const Block* reuse_after_brief_wait(Lock& lock, const Request& request);
+  [[gnu::noinline]] const Block* allocate_at_limit(Lock& lock, const Request& request);
+  void wait_for_freed_blocks(Lock& lock);
   bool relieve(Lock& lock, const Request& request, bool needs_new_pages, const Attempt& attempt);
   bool retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt& attempt);
   void release_idle_memory(Lock& lock);
@@ -167,6 +192,8 @@ class Heap {
   bool retired_ = false;  // Closed to its users, and waiting for the end of the claims.
   std::size_t claims_ = 0;
   std::size_t inspected_allocations_ = 0;  // Under way, and maybe writing to their loans.
+  Patience patience_;
+  std::uint64_t promised_to_ = 0;  // A thread's number.
   Epoch abandoned_at_ = kForever;          // The first `try_close`: later work is not the heap's.
   Driver& driver_;
   std::uint32_t id_;
@@ -177,20 +204,14 @@ class Heap {
   Stats final_stats_;
 };
 
-// Each is the body of a fast path, and of its twin for observers.
-
-[[gnu::always_inline]] inline Address Heap::take_block(Lock& lock, const Request& request) {
-  Allocator& allocator = open_allocator();
-  if (request.nbytes == 0 || request.nbytes > allocator.ledger.budget(kUnlimited)) return 0;
-  if (const Block* block = allocator.allocate(request)) [[likely]] {
-    return block->place.address;
-  }
-  return allocate_at_limit(lock, request);
-}
-
-[[gnu::always_inline]] inline FreedBlock Heap::free_block(Block& block, bool stream_exists) {
+// The body of the fast path, and of its twin for observers.
+[[gnu::always_inline]] inline FreedBlock Heap::free_block(Lock& lock, Block& block,
+                                                          bool stream_exists) {
   const FreedBlock freed{block.requested, block.lane->stream};
   allocator_->free(block, stream_exists);
+  if (block.state == Block::State::Parked) [[unlikely]] {
+    fence_users(lock, block);
+  }
   return freed;
 }
 

@@ -11,7 +11,12 @@ Address Heap::allocate_observed(const Request& request) {
   const Address lent = inspecting != nullptr ? allocate_inspected(*inspecting, request) : 0;
   // The caller asks again with more effort, and that may be enough for a loan.
   if (inspecting != nullptr && lent == 0 && request.effort == Effort::Reuse) return 0;
-  Lock lock(lock_);
+  std::optional<LateWaiting> waiting(std::in_place);
+  Lock lock(lock_, std::try_to_lock);
+  if (!lock.owns_lock()) {
+    LateWaiting::begin();
+    lock.lock();
+  }
   open_allocator();
   const Address address = lent != 0 ? lent : take_block(lock, request);
   if (address == 0) return 0;
@@ -22,6 +27,7 @@ Address Heap::allocate_observed(const Request& request) {
         {address, request.nbytes, request.stream.handle, request.library, request.name}, stack);
   }
   lock.unlock();
+  waiting.reset();
   if (inspecting != nullptr && lent == 0)
     inspecting->passed_over({address, address + request.nbytes});
   if (subscribed()) {
@@ -33,6 +39,8 @@ Address Heap::allocate_observed(const Request& request) {
 
 FreedBlock Heap::free_observed(Address address, bool stream_exists) {
   const StackId stack = journal::stack_if_wanted();
+  std::unique_ptr<Fence> separate_work =
+      driver_.has_met_separate_context() ? fence_separate_context(address) : nullptr;
   Lock lock(lock_);
   Block* block = find_live(address);
   if (block == nullptr || block->leaving) {
@@ -51,7 +59,10 @@ FreedBlock Heap::free_observed(Address address, bool stream_exists) {
     if (block == nullptr || !std::exchange(block->leaving, false)) return {};
   }
   if (journal::active()) journal::freed(address, stack);
-  if (block->state == Block::State::Live) return free_block(*block, stream_exists);
+  if (separate_work != nullptr) {
+    Allocator::used_on(*block, allocator_->timeline.add_separate_work(std::move(separate_work)));
+  }
+  if (block->state == Block::State::Live) return free_block(lock, *block, stream_exists);
   const FreedBlock freed{block->requested, stream_of(*block)};
   const bool captured = loans_->retire(*block, stream_exists);
   lock.unlock();

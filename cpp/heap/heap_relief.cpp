@@ -44,28 +44,45 @@ bool may_release(bool stitching, Driver& driver) {
 
 }  // namespace
 
-Address Heap::allocate_at_limit(Lock& lock, const Request& request) {
-  if (request.effort == Effort::Reuse) return 0;
+const Block* Heap::reuse_after_brief_wait(Lock& lock, const Request& request) {
+  Request without_growth = request;
+  without_growth.effort = Effort::Reuse;
+  if (const Block* block = allocator_->allocate(without_growth)) return block;
+
+  const Patience::Clock::time_point start = Patience::Clock::now();
+  const auto waited = [&] { return Patience::Clock::now() - start; };
+  const Patience::Clock::duration patience = patience_.for_request(allocator_->timeline, request);
+  const Epoch goal = allocator_->timeline.now() - 1;
+  for (Backoff backoff; waited() < patience && allocator_->timeline.in_flight(goal);) {
+    LateWaiting::begin();
+    pause(lock, backoff);
+    if (const Block* block = open_allocator().allocate(without_growth)) {
+      patience_.paid_off();
+      return block;
+    }
+    if (patience_.for_request(allocator_->timeline, request).count() <= 0) break;
+  }
+  if (patience.count() > 0 && waited() >= patience) patience_.spent_in_vain(patience);
+  return nullptr;
+}
+
+const Block* Heap::allocate_at_limit(Lock& lock, const Request& request) {
+  if (request.effort == Effort::Reuse) return nullptr;
   const Block* block = nullptr;
   const bool needs_new_pages = !stitching_;
-  const bool journal_was_active = journal::active();
   relieve(lock, request, needs_new_pages, [&] {
     block = open_allocator().allocate(request);
     return block != nullptr;
   });
-  if (block == nullptr) return 0;
-  // It may have begun meanwhile.
-  if (journal::active() && !journal_was_active) adopt_into_journal(*block, block->place.address);
-  return block->place.address;
+  return block;
 }
 
 bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
                    const Attempt& attempt) {
+  LateWaiting::begin();
+  const auto could_fit = [&] { return open_allocator().ledger.could_fit(request); };
   const auto retry = [&] {
-    const Ledger& ledger = open_allocator().ledger;
-    const bool could_fit =
-        ledger.stats().live_bytes + request.nbytes <= ledger.budget(request.ceiling);
-    return could_fit && retry_as_streams_pass(lock, needs_new_pages, attempt);
+    return could_fit() && retry_as_streams_pass(lock, needs_new_pages, attempt);
   };
   if (retry()) return true;
   if (request.effort != Effort::Pressure) return false;
@@ -73,7 +90,9 @@ bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
     unlocked(lock, [&] { run_pressure_callback(callback, *this, request.nbytes); });
     if (retry()) return true;
   }
-  return false;
+  // The last resort of the library itself, which it would not take for any other.
+  return could_fit() && !driver_.captures().any_open() &&
+         allocator_->let_go_of_named(request.library, 0) && retry();
 }
 
 // Stitching uses idle pages where they are, so giving them back is the last resort unless the
@@ -88,8 +107,9 @@ bool Heap::retry_as_streams_pass(Lock& lock, bool needs_new_pages, const Attempt
       release_idle_memory(lock);
       if (attempt()) return true;
     }
-    // Segments that another thread is giving back are room to come.
-    if (last_turn && allocator_->detached_bytes == 0) return false;
+    // Segments that another thread is giving back are room to come, and so may its promise be.
+    const bool promised_away = promised_to_ != 0 && promised_to_ != this_threads_number();
+    if (last_turn && allocator_->detached_bytes == 0 && !promised_away) return false;
   }
 }
 
@@ -113,7 +133,11 @@ void Heap::release_idle_memory(Lock& lock) {
     const Waiting waiting;
     for (const Region& segment : segments) {
       try {
-        driver_.free_segment(segment.span);
+        const bool freed = driver_.captures().unless_open([&] {
+          driver_.free_segment(segment.span);
+          return true;
+        });
+        if (!freed) refused.insert(segment.span);
       } catch (const Error&) {
         refused.insert(segment.span);
         failure = std::current_exception();
@@ -136,13 +160,74 @@ void Heap::trim() {
   HostFunction::forbid("trim a heap");
   if (Inspector* inspecting = inspector(driver_)) inspecting->yield(*this);
   Lock lock(lock_);
+  wait_for_freed_blocks(lock);
+  release_idle_memory(lock);
+  allocator_->leftovers.require_none();
+}
+
+void Heap::wait_for_freed_blocks(Lock& lock) {
   const Epoch goal = open_allocator().timeline.now();
   for (Backoff backoff;; pause(lock, backoff)) {
     open_allocator().catch_up(nullptr);
-    if (!allocator_->timeline.in_flight(goal)) break;
+    if (!allocator_->timeline.in_flight(goal)) return;
   }
-  release_idle_memory(lock);
-  allocator_->leftovers.require_none();
+}
+
+void Heap::empty_cache(Library library, bool last_resort) {
+  // PyTorch cuts smaller blocks from shared segments, and frees none in which a tensor is left.
+  constexpr std::size_t kSegmentOfItsOwn = 10 * MiB;
+  HostFunction::forbid("trim a heap");
+  if (idle_bytes() < kGranule) return;  // The library would have nothing to call cudaFree for.
+  {
+    Lock lock(lock_);
+    Timeline& timeline = open_allocator().timeline;
+    timeline.device_lane().last_free = timeline.now();
+    wait_for_freed_blocks(lock);
+    const bool keeps_small = library == Library::PyTorch && !last_resort &&
+                             allocator_->ledger.stats().of(library).live_bytes > 0;
+    if (!driver_.captures().any_open()) {
+      allocator_->let_go_of_named(library, keeps_small ? kSegmentOfItsOwn : 0);
+    }
+  }
+  trim();
+}
+
+void Heap::hold_back_frees() {
+  constexpr std::size_t kWorthAWait = 64 * MiB;
+  // Another library's stream callback may be the caller, and then the device never gets there.
+  constexpr std::chrono::seconds kLongestWait{5};
+  if (HostFunction::running()) return;
+  const Patience::Clock::time_point deadline = Patience::Clock::now() + kLongestWait;
+  Lock lock(lock_);
+  const Epoch goal = open_allocator().timeline.now();
+  const auto hoarding = [&] {
+    return open_allocator().timeline.device_lane().parked_bytes >= kWorthAWait;
+  };
+  for (Backoff backoff; hoarding() && Patience::Clock::now() < deadline; pause(lock, backoff)) {
+    allocator_->catch_up(nullptr);
+    if (!allocator_->timeline.in_flight(goal)) return;
+  }
+}
+
+std::size_t Heap::promise_room(const Request& request) {
+  Lock lock(lock_);
+  for (Backoff backoff; promised_to_ != 0 && promised_to_ != this_threads_number();) {
+    pause(lock, backoff);
+  }
+  Ledger& ledger = open_allocator().ledger;
+  ledger.set_promised(0);
+  const std::size_t granted =
+      std::min(request.nbytes, ledger.room_under_limits(ledger.whole_ceiling(request)));
+  ledger.set_promised(granted);
+  promised_to_ = this_threads_number();
+  return granted;
+}
+
+void Heap::end_promise() noexcept {
+  const std::lock_guard guard(lock_);
+  if (promised_to_ != this_threads_number() || allocator_ == nullptr) return;
+  promised_to_ = 0;
+  allocator_->ledger.set_promised(0);
 }
 
 // Blocks that are still live may have work queued on them, like freed ones.
@@ -150,11 +235,13 @@ bool Heap::streams_are_done(Epoch goal) {
   Timeline& timeline = allocator_->timeline;
   for (Lane* lane : timeline.lanes()) {
     const bool in_use = lane->kind == StreamKind::Device && !allocator_->private_ranges.empty();
+    if (lane->kind == StreamKind::Contexts) continue;
     if (in_use || lane->references > 0) lane->last_free = std::max(lane->last_free, goal);
   }
   timeline.poll(nullptr, Timeline::Reach::Device);
   return std::ranges::all_of(timeline.lanes(), [&](const Lane* lane) {
-    return lane->kind == StreamKind::Graph || Timeline::done(*lane) >= lane->last_free;
+    if (lane->kind == StreamKind::Contexts) return lane->fences.empty();
+    return lane->kind == StreamKind::Graph || Timeline::horizon(*lane) >= lane->last_free;
   });
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "heap/records.hpp"
+#include "heap/request.hpp"
 #include "observe/journal.hpp"
 
 namespace gpuheap {
@@ -26,6 +26,9 @@ struct Stats {
   std::array<LibraryStats, kLibraryNames.size()> libraries{};
 
   LibraryStats& of(Library library) { return libraries[static_cast<std::size_t>(library)]; }
+  [[nodiscard]] const LibraryStats& of(Library library) const {
+    return libraries[static_cast<std::size_t>(library)];
+  }
 };
 
 // Memory that a library took from the driver itself, but that counts as this heap's.
@@ -80,13 +83,34 @@ class Ledger {
     tag_.budget = budget(kUnlimited);
   }
   [[nodiscard]] std::size_t limit() const { return limit_; }
-  // The most that may be held, and how much more that is than now.
+  // The most that may be held. A `ceiling` here counts all of the heap: see `whole_ceiling`.
   [[nodiscard]] std::size_t budget(std::size_t ceiling) const {
     return std::min({limit_, capacity_, ceiling});
   }
+  // How much more the heap may take. What libraries hold outside it counts against the user's
+  // limits and not against the device, since it may be addresses whose pages were given back.
   [[nodiscard]] std::size_t room(std::size_t ceiling) const {
-    return budget(ceiling) - std::min(budget(ceiling), stats().held_bytes);
+    return std::min(room_under_limits(ceiling),
+                    left_of(capacity_, stats().held_bytes - outside_.held_bytes));
   }
+  [[nodiscard]] std::size_t room_under_limits(std::size_t ceiling) const {
+    return left_of(std::min(limit_, ceiling), stats().held_bytes + promised_);
+  }
+  // Whether a request would fit if all idle memory were within its reach.
+  [[nodiscard]] bool could_fit(const Request& request) const {
+    const std::size_t live = stats().live_bytes + request.nbytes;
+    return live <= limit_ && live - outside_.live_bytes <= capacity_ && below_ceiling(request);
+  }
+  [[nodiscard]] bool below_ceiling(const Request& request) const {
+    return stats().of(request.library).live_bytes + request.nbytes <= request.ceiling;
+  }
+  [[nodiscard]] std::size_t whole_ceiling(const Request& request) const {
+    const std::size_t others = stats().live_bytes - stats().of(request.library).live_bytes;
+    return std::min(request.ceiling, kUnlimited) + others;
+  }
+
+  // Room that a library's own allocator may be taking at this moment.
+  void set_promised(std::size_t nbytes) { promised_ = nbytes; }
 
  private:
   // gpuheap/runlog.py reads this layout.
@@ -97,6 +121,8 @@ class Ledger {
     std::uint64_t shared = 0;
     Stats stats;
   };
+
+  static std::size_t left_of(std::size_t all, std::size_t used) { return all - std::min(all, used); }
 
   // `nbytes` may have wrapped, for a decrease.
   static void count(auto& figures, std::uint64_t nbytes, std::uint64_t allocations) {
@@ -114,6 +140,7 @@ class Ledger {
   std::uint64_t shrinks_ = 0;
   std::size_t limit_;
   std::size_t capacity_;
+  std::size_t promised_ = 0;
   journal::HeapTag tag_;
   OutsideUse outside_;  // The sum of the next.
   std::array<OutsideUse, kLibraryNames.size()> outside_by_library_{};

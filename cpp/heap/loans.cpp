@@ -31,10 +31,13 @@ Loan in_slot(Span slot, const Request& request, Housing housing, const Driver& d
 }  // namespace
 
 std::optional<Loan> Loans::lend(const Request& request, Housing housing, Address outside) {
-  const auto [lane, graph] = allocator_.timeline.target(request.stream);
+  const auto [lane, graph] = allocator_.timeline.target(request.stream, request.library);
   const std::size_t lead = std::max(kRedZone, request.alignment);
   const std::size_t padded = block_size(lead + request.nbytes + kRedZone, request.alignment);
-  if (graph != nullptr || padded > allocator_.ledger.budget(kUnlimited)) return std::nullopt;
+  if (graph != nullptr || padded > allocator_.ledger.budget(kUnlimited) ||
+      !allocator_.ledger.below_ceiling(request)) {
+    return std::nullopt;
+  }
 
   ++lane->references;  // Or the search could retire it.
   const Rollback let_go([&, lane = lane] { --lane->references; });
@@ -72,7 +75,7 @@ std::optional<Loan> Loans::lend(const Request& request, Housing housing, Address
 
 bool Loans::renew(Address address, const Request& request) {
   allocator_.tidy(allocator_.timeline.device_lane());
-  const auto [lane, graph] = allocator_.timeline.target(request.stream);
+  const auto [lane, graph] = allocator_.timeline.target(request.stream, request.library);
   if (graph != nullptr || (address & (request.alignment - 1)) != 0) return false;
   Block& block = *blocks_.find(address);
   drop_lanes(block);
@@ -114,7 +117,7 @@ void Loans::end(Address address, Ending ending) {
   allocator_.destroy_block(*entry.block);
 }
 
-// On its own lane, PyTorch's rules hold for it. A slab's slot cannot change lanes, and is parked.
+// On its own lane, its library's rules hold for it. A slab's slot cannot change lanes, and is parked.
 void Loans::free_in_order(Block& block) {
   if (Lane* own = block.used_on.front();
       block.place.slab == nullptr && own->kind != StreamKind::Device) {

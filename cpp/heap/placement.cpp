@@ -54,7 +54,7 @@ Place Placement::take_small(const Wish& wish, Source source) {
 
   const std::size_t padded = round_up(wish.size, wish.alignment);
   Extent* site = backing_.growth_site(Arena::Small, padded);
-  if (backing_.grow(Arena::Small, site, padded, wish.ceiling, wish.lane)) {
+  if (backing_.grow(Arena::Small, site, padded, wish.ceiling, wish.lane) != nullptr) {
     return take_small(wish, source);
   }
   return borrow_from_large(wish, source);
@@ -69,9 +69,9 @@ Place Placement::take_large(const Wish& wish, Source source) {
   constexpr std::uint64_t kRestless = 512;
   if (source == Source::Own && timeline_.several_streams() &&
       backing_.mapping_calls_since_growth() >= kRestless) {
-    return carry_out(plan_block(usable_runs(wish, source), wish.size, wish.alignment, nullptr));
+    return carry_out(plan_block(finder(wish, source).likely_runs(), wish.size, wish.alignment, nullptr));
   }
-  return carry_out(plan(usable_runs(wish, source), wish));
+  return carry_out(plan(finder(wish, source).likely_runs(), wish));
 }
 
 Place Placement::take_own_fit(const Wish& wish, Arena arena) {
@@ -100,19 +100,20 @@ bool Placement::adopt_small(const Wish& wish, Source source) {
     Extent* fit = best_fit(owner->free.in(Arena::Small), wish, horizon(*owner, wish, source));
     if (fit == nullptr) continue;
     const Address begin = round_up(fit->span.begin, wish.alignment);
-    // A pooled lane may take what its own work still uses, so there the stamp must stay.
-    const Epoch epoch = wish.lane.kind == StreamKind::Pooled ? fit->epoch : kClean;
     Extent& adopted = extents_.take(*fit, {begin, std::min(begin + kGranule, fit->span.end)});
-    extents_.free(adopted, wish.lane, epoch);
+    extents_.free(adopted, wish.lane, kClean);
     return true;
   }
   return false;
 }
 
 Place Placement::grow_large(const Wish& wish) {
-  // New pages can change which run comes first in the plan, which may then fall short again.
-  for (;;) {
-    const std::vector<Run> runs = usable_runs(wish, Source::Growth);
+  // New pages can change which run comes first in the plan, which may then fall short again. The
+  // search must then see all that was grown, or it would grow without end.
+  Extent* grown = nullptr;
+  for (int growths = 0;; ++growths) {
+    RunFinder search = finder(wish, Source::Growth);
+    const std::vector<Run> runs = growths < 2 ? search.likely_runs(grown) : search.all_runs();
     const StitchPlan found = plan(runs, wish);
     if (found.shortfall == 0 || !wish.may_grow) return carry_out(found);
 
@@ -125,7 +126,8 @@ Place Placement::grow_large(const Wish& wish) {
     }
     // Plain segments promise less alignment than pages do.
     if (site == nullptr && wish.alignment > 2 * kMinAlignment) shortfall += wish.alignment;
-    if (!backing_.grow(Arena::Large, site, shortfall, wish.ceiling, wish.lane)) return {};
+    grown = backing_.grow(Arena::Large, site, shortfall, wish.ceiling, wish.lane);
+    if (grown == nullptr) return {};
   }
 }
 
@@ -151,43 +153,18 @@ Place Placement::carry_out(const StitchPlan& plan) {
   return place;
 }
 
-Epoch Placement::horizon(const Lane& owner, const Wish& wish, Source source) const {
+Epoch Placement::horizon(const Lane& owner, const Wish& wish, Source source) {
   if (&owner == &wish.lane) return kForever;
-  return source == Source::Own ? kClean : timeline_.horizon(owner, &wish.lane);
+  return source == Source::Own ? kClean : Timeline::horizon(owner);
 }
 
-// Free neighbours of different lanes are not merged, so they are joined here. The small arena's
-// idle pages come last, when the only other choice is growth.
-std::vector<Run> Placement::usable_runs(const Wish& wish, Source source) const {
-  const auto usable = [&](const Extent* extent) {
-    return extent != nullptr && extent->state == Extent::State::Free &&
-           extent->epoch <= horizon(*extent->lane, wish, source);
+// The small arena's idle pages come last, when the only other choice is growth.
+RunFinder Placement::finder(const Wish& wish, Source source) const {
+  const auto usable = [&wish, source](const Extent& extent) {
+    return extent.epoch <= horizon(*extent.lane, wish, source);
   };
-  constexpr std::size_t kWorthALook = kLargestSmall / 2;
-
-  std::vector<Run> runs;
-  for (const Arena arena : kArenas) {
-    if (arena == Arena::Small && source != Source::Growth) continue;
-    for (const Lane* owner : timeline_.lanes()) {
-      const SizeIndex& index = owner->free.in(arena);
-      for (auto at = index.lower_bound({kWorthALook, 0}); at != index.end(); ++at) {
-        Extent* first = at->second;
-        if (!usable(first)) continue;
-        while (usable(first->before) && first->before->span.size() < kWorthALook) {
-          first = first->before;
-        }
-        if (usable(first->before)) continue;  // An earlier extent of this run reports it.
-        const Extent* last = at->second;
-        while (usable(last->after)) last = last->after;
-        Span span{first->span.begin, last->span.end};
-        if (arena == Arena::Small && backing_.stitching()) {
-          span = {pages_.ceiling(span.begin), pages_.floor(span.end)};
-        }
-        if (span.begin < span.end) runs.push_back({span, first});
-      }
-    }
-  }
-  return runs;
+  return {timeline_.lanes(), backing_.stitching() ? &pages_ : nullptr, wish.size,
+          /*with_small_arena=*/source == Source::Growth, usable};
 }
 
 StitchPlan Placement::plan(std::vector<Run> runs, const Wish& wish) const {

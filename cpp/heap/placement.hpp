@@ -1,7 +1,7 @@
 #pragma once
 
 #include "heap/backing.hpp"
-#include "heap/stitch_plan.hpp"
+#include "heap/run_finder.hpp"
 
 namespace gpuheap {
 
@@ -41,8 +41,8 @@ class Placement {
   Place grow_large(const Wish& wish);
   Place carry_out(const StitchPlan& plan);
 
-  [[nodiscard]] Epoch horizon(const Lane& owner, const Wish& wish, Source source) const;
-  [[nodiscard]] std::vector<Run> usable_runs(const Wish& wish, Source source) const;
+  static Epoch horizon(const Lane& owner, const Wish& wish, Source source);
+  [[nodiscard]] RunFinder finder(const Wish& wish, Source source) const;
   [[nodiscard]] StitchPlan plan(std::vector<Run> runs, const Wish& wish) const;
 
   Extents& extents_;

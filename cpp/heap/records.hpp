@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/library.hpp"
-#include "driver/driver.hpp"
+#include "driver/known_captures.hpp"
 
 namespace gpuheap {
 
@@ -101,6 +101,7 @@ struct Block {
     Live,
     Recent,       // Freed, and kept whole in case its lane asks for the same size next.
     Parked,       // Freed, and waiting for the other lanes that used it.
+    Named,        // Freed, and kept whole because a live graph may name it.
     Lent,         // Live, under a loan. Its own lane is the first that it is used on.
     Quarantined,  // Freed, and still under a loan.
   };
@@ -110,6 +111,7 @@ struct Block {
   std::size_t requested = 0;
   Lane* lane = nullptr;
   Epoch freed_at = kClean;
+  Era born = 0;  // When its place was chosen. It stays if the block is handed out again whole.
   State state = State::Live;
   Library library = Library::Buffers;
   bool leaving = false;  // Still live, while subscribers hear of its free.
@@ -123,12 +125,13 @@ struct Block {
 enum class StreamKind : std::uint8_t {
   Borrowed,  // Valid only during the call that names it. Fences over the device stand in for it.
   Lasting,   // Valid until the heap is told to forget it.
-  Pooled,    // Lasting, and PyTorch's. See `Timeline::horizon`.
   Device,    // No stream: every stream of the device.
   Graph,     // No stream: every launch of a captured graph.
+  Contexts,  // No stream: the separate contexts under which blocks were freed.
 };
 
-// A queue of work as the heap sees it, and the free memory that is ordered on it.
+// A queue of work as the heap sees it, and the free memory that is ordered on it. A stream has one
+// lane for each library that `caches_by_stream`, and one for everybody else.
 struct Lane {
   struct PendingFence {
     Epoch epoch;
@@ -142,6 +145,7 @@ struct Lane {
   Block* recent = nullptr;
   Epoch last_free = kClean;
   StreamKind kind = StreamKind::Borrowed;
+  Library owner = Library::Buffers;
   StreamHandle stream = kDefaultStream;
   Driver* driver = nullptr;
   std::size_t references = 0;  // From blocks and idle views.
@@ -150,17 +154,16 @@ struct Lane {
   Lane* device = nullptr;  // The lane that covers this one's whole device.
   Epoch passed = kClean;
   std::deque<PendingFence> fences;
-  bool was_capturing = false;  // When it was last asked for a fence.
   std::shared_ptr<CaptureWatch> graph;
 
   PerArena<SizeIndex> free;
+  std::size_t free_bytes = 0;
   std::array<std::list<Slab*>, kLargestTiny / kMinAlignment> open_slabs;
   std::deque<ParkedBlock> parked;  // Blocks of any lane that wait for this one, oldest first.
+  std::size_t parked_bytes = 0;
 
   // Whether its stream can be named at any time, and so be fenced.
-  [[nodiscard]] bool lasts() const {
-    return kind == StreamKind::Lasting || kind == StreamKind::Pooled;
-  }
+  [[nodiscard]] bool lasts() const { return kind == StreamKind::Lasting; }
 };
 
 }  // namespace gpuheap

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/error.hpp"
+#include "driver/fence_recorder.hpp"
 #include "driver/onlooker.hpp"
 #include "heap/environment.hpp"
 
@@ -68,7 +69,12 @@ void destroy_stream(Driver& driver, StreamHandle stream) {
     for (Heap* heap : registry.heaps) heap->forget_stream(driver, stream);
   }
   driver.captures().remove_stream(stream);  // Its heap may be closed by now.
-  trying_twice([&] { driver.destroy_stream(stream); });
+  const auto destroy_unless_leased = [&driver, stream] {
+    if (driver.recorder().streams_are_leased()) return false;
+    ignoring_errors([&] { trying_twice([&] { driver.destroy_stream(stream); }); });
+    return true;
+  };
+  now_or_from_a_thread(destroy_unless_leased);
 }
 
 }  // namespace
@@ -103,6 +109,17 @@ void configure_shared_heaps(const HeapOptions& options) {
 
 void close_when_done(const std::shared_ptr<Heap>& heap) noexcept {
   now_or_from_a_thread([heap] { return try_to_close(*heap); });
+}
+
+std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver) {
+  {
+    const std::lock_guard guard(registry.lock);
+    for (Heap* heap : registry.heaps) {
+      // An error here is not the capture's, and the heap's next call will raise it.
+      if (&heap->driver() == &driver) ignoring_errors([&] { heap->prepare_for_capture(); });
+    }
+  }
+  return driver.captures().declare();
 }
 
 void show_heaps_to_journal() {

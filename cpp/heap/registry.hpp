@@ -18,6 +18,9 @@ void configure_shared_heaps(const HeapOptions& options);
 // Closes a heap without waiting: at once if its streams are done, else from a thread.
 void close_when_done(const std::shared_ptr<Heap>& heap) noexcept;
 
+// A library's word that it is about to begin a capture on the device.
+std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver);
+
 void show_heaps_to_journal();
 
 struct FoundAddress {

@@ -31,7 +31,7 @@ struct Request {
   Effort effort = Effort::Pressure;
   Library library = Library::Buffers;
   bool may_stitch = true;
-  std::size_t ceiling = kUnlimited;   // A second limit on growth, for this request only.
+  std::size_t ceiling = kUnlimited;   // A second limit, which counts no other library's blocks.
   const std::string* name = nullptr;  // For the journal.
 };
 

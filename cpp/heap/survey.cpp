@@ -30,7 +30,7 @@ Survey survey(const Allocator& allocator) {
   Survey found{.overhead = overhead_of(allocator)};
   std::unordered_set<const Extent*> stitched;
   allocator.blocks.for_each([&](const Block& block) {
-    if (block.state == Block::State::Recent) return;
+    if (block.state == Block::State::Recent || block.state == Block::State::Named) return;
     found.blocks.push_back(
         {span_of(block), std::min(block.requested, block.size), stream_of(block), block.live()});
     if (block.place.view == nullptr) return;

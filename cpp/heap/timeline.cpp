@@ -1,6 +1,8 @@
 #include "heap/timeline.hpp"
 
+#include "base/calling_thread.hpp"
 #include "base/error.hpp"
+#include "driver/fence_recorder.hpp"
 
 namespace gpuheap {
 namespace {
@@ -17,55 +19,76 @@ Timeline::Timeline(Driver& driver) : driver_(driver) {
   default_.device = device_.device = &device_;
 }
 
-Timeline::Target Timeline::look_up(const StreamRef& stream) {
+Timeline::Target Timeline::look_up(const StreamRef& stream, Library owner) {
   Driver& driver = stream.driver_or(driver_);
-  if (stream.kind == StreamKind::Device) return {&device_lane_of(driver), nullptr};
-  if (stream.kind == StreamKind::Pooled) default_.kind = StreamKind::Pooled;
-  if (stream.handle <= kLegacyStream && &driver == &driver_) return {&default_, nullptr};
-
-  Lane* graph = capturing_graph(driver, stream.handle);
-  if (last_borrowed_ != nullptr && is_lane_of(last_borrowed_, driver, stream) &&
-      stream.kind == StreamKind::Borrowed && graph == nullptr) {
-    const StreamId id = driver.stream_id(stream.handle);
-    return {id == last_borrowed_id_ ? last_borrowed_ : &borrowed(driver, stream.handle, id), graph};
+  if (stream.kind == StreamKind::Device) {
+    if (!HostFunction::running()) driver.current_context();  // The driver notes a separate one.
+    return {&device_lane_of(driver), nullptr};
   }
-  return {&search(driver, stream, graph != nullptr), graph};
+  if (stream.handle <= kLegacyStream) {
+    if (!has_one_default_stream(driver, owner)) {
+      return {&borrowed(driver, stream.handle, driver.stream_id(stream.handle), owner), nullptr};
+    }
+    if (&driver == &driver_) return {&default_lane(owner), nullptr};
+  }
+  Lane* graph = capturing_graph(driver, stream.handle);
+  if (is_lane_of(last_borrowed_, driver, stream, owner) && stream.kind == StreamKind::Borrowed &&
+      graph == nullptr) {
+    const StreamId id = driver.stream_id(stream.handle);
+    if (id == last_borrowed_id_) return {last_borrowed_, nullptr};
+  }
+  return {&search(driver, stream, owner, graph != nullptr), graph};
 }
 
-Lane& Timeline::search(Driver& driver, const StreamRef& stream, bool capturing) {
-  if (const auto found = lasting_.find({&driver, stream.handle}); found != lasting_.end()) {
-    return *(last_lasting_ = found->second);
+Lane& Timeline::search(Driver& driver, const StreamRef& stream, Library owner, bool capturing) {
+  if (const auto found = lasting_.find({&driver, stream.handle, owner}); found != lasting_.end()) {
+    if (stream.handle > kLegacyStream) last_lasting_ = found->second;
+    return *found->second;
   }
-  // Another thread cannot name this thread's stream, whatever the caller promises.
-  if (stream.kind != StreamKind::Borrowed && stream.handle != kPerThreadStream) {
-    return add_lasting(driver, stream);
+  // Another thread cannot name this thread's stream, and a stream that is first seen under another
+  // context may end with that context, whatever the caller promises.
+  const bool in_primary_context = driver.current_context() == Context::Primary;
+  const bool is_ours = stream.driver != nullptr && owner == Library::Buffers;
+  if (stream.kind == StreamKind::Lasting && stream.handle != kPerThreadStream &&
+      (in_primary_context || is_ours)) {
+    return add_lasting(driver, stream.handle, owner);
   }
   // A capturing stream cannot be asked which one it is, so it counts as any.
   if (capturing) return device_lane_of(driver);
-  return borrowed(driver, stream.handle, driver.stream_id(stream.handle));
+  return borrowed(driver, stream.handle, driver.stream_id(stream.handle), owner);
 }
 
-Lane& Timeline::add_lasting(Driver& driver, const StreamRef& stream) {
-  const Key key{&driver, StreamKind::Lasting, ++lasting_lanes_made_};
-  Lane& lane = add(key, driver, stream.kind, stream.handle);
-  lasting_[{&driver, stream.handle}] = &lane;
+Lane& Timeline::default_lane(Library owner) {
+  Lane*& lane = defaults_.at(static_cast<std::size_t>(owner));
+  if (lane == nullptr) {
+    lane = &add(driver_, StreamKind::Lasting, 0, kDefaultStream, owner);
+    has_library_defaults_ = true;
+  }
+  return *lane;
+}
+
+Lane& Timeline::add_lasting(Driver& driver, StreamHandle stream, Library owner) {
+  Lane& lane = add(driver, StreamKind::Lasting, ++lasting_lanes_made_, stream, owner);
+  lasting_[{&driver, stream, owner}] = &lane;
   last_borrowed_ = nullptr;
-  driver.captures().add_stream(stream.handle);
+  driver.captures().add_stream(stream);
   return lane;
 }
 
 // The handle may have named another stream before, so the lane goes by the id.
-Lane& Timeline::borrowed(Driver& driver, StreamHandle stream, StreamId id) {
-  last_borrowed_ = &add({&driver, StreamKind::Borrowed, id}, driver, StreamKind::Borrowed, stream);
+Lane& Timeline::borrowed(Driver& driver, StreamHandle stream, StreamId id, Library owner) {
+  last_borrowed_ = &add(driver, StreamKind::Borrowed, id, stream, owner);
   last_borrowed_id_ = id;
   return *last_borrowed_;
 }
 
-Lane& Timeline::add(Key key, Driver& driver, StreamKind kind, StreamHandle stream) {
-  const auto [entry, added] = others_.try_emplace(key);
+Lane& Timeline::add(Driver& driver, StreamKind kind, std::uint64_t id, StreamHandle stream,
+                    Library owner) {
+  const auto [entry, added] = others_.try_emplace({&driver, kind, id, owner});
   Lane& lane = entry->second;
   if (added) {
     lane.kind = kind;
+    lane.owner = owner;
     lane.stream = stream;
     lane.driver = &driver;
     lanes_.push_back(&lane);
@@ -75,13 +98,17 @@ Lane& Timeline::add(Key key, Driver& driver, StreamKind kind, StreamHandle strea
 }
 
 Lane& Timeline::device_lane_of(Driver& driver) {
-  if (&driver == &driver_) return device_;
-  return add({&driver, StreamKind::Device, 0}, driver, StreamKind::Device, kDefaultStream);
+  return &driver == &driver_ ? device_ : add(driver, StreamKind::Device, 0);
+}
+
+Lane& Timeline::add_separate_work(std::unique_ptr<Fence> fence) {
+  Lane& lane = add(driver_, StreamKind::Contexts, 0);
+  lane.fences.push_back({++now_, std::move(fence)});
+  return lane;
 }
 
 Lane& Timeline::graph_lane(Driver& driver, const KnownCaptures::Capture& capture) {
-  Lane& lane =
-      add({&driver, StreamKind::Graph, capture.id}, driver, StreamKind::Graph, kDefaultStream);
+  Lane& lane = add(driver, StreamKind::Graph, capture.id);
   lane.graph = capture.watch;
   return lane;
 }
@@ -95,68 +122,50 @@ Lane* Timeline::followed_graph(const Lane& lane) {
   return open ? &graph_lane(*lane.driver, *open) : nullptr;
 }
 
-// PyTorch never moves memory between streams, and programs lean on that: they use a tensor on a
-// second stream with no `record_stream`, and only make the first stream wait before it allocates
-// again. So memory leaves one of its streams only when all that the heap knows, the taker
-// aside, have passed the free. A capturing stream runs nothing new, so its last fence is all there
-// is to wait for.
-Epoch Timeline::horizon(const Lane& owner, const Lane* taker) const {
-  if (&owner == taker) return kForever;
-  Epoch horizon = done(owner);
-  if (owner.kind != StreamKind::Pooled) return horizon;
-  for (const Lane* sibling : lanes_) {
-    if (sibling->kind != StreamKind::Pooled || sibling == taker) continue;
-    if (sibling->was_capturing && sibling->fences.empty()) continue;
-    horizon = std::min(horizon, done(*sibling));
-  }
-  return horizon;
-}
-
 void Timeline::poll(const Lane* taker, Reach reach) {
-  Epoch pooled_free = kClean;
+  for (Lane* lane : lanes_) collect_fences(*lane);
+  const auto fence_device = [&](Lane& device, Epoch wanted) {
+    if (reach != Reach::Streams && !covered(device, wanted)) fence(device);
+  };
+  const bool cautious = reach == Reach::InsteadOfGrowth && KnownCaptures::expects_undeclared();
   for (Lane* lane : lanes_) {
-    collect_fences(*lane);
-    if (lane == taker) lane->was_capturing = false;
-    if (lane->kind == StreamKind::Pooled && lane != taker) {
-      pooled_free = std::max(pooled_free, lane->last_free);
+    if (lane->kind == StreamKind::Graph || lane->kind == StreamKind::Contexts) continue;
+    Epoch wanted = lane == taker ? kClean : lane->last_free;
+    if (caches_by_stream(lane->owner)) {
+      if (!cautious || !lane->lasts()) fence_device(*lane->device, wanted);
+      wanted = kClean;
     }
-  }
-  for (Lane* lane : lanes_) {
-    if (lane->kind == StreamKind::Graph) continue;
-    Epoch wanted = lane->kind == StreamKind::Pooled ? pooled_free : lane->last_free;
-    if (lane == taker) wanted = kClean;
     if (!lane->parked.empty()) wanted = std::max(wanted, lane->parked.back().epoch);
     if (covered(*lane, wanted)) continue;
-    if (lane->lasts()) {
-      fence(*lane);
-    } else if (reach == Reach::Device && !covered(*lane->device, wanted) &&
-               !lane->driver->captures().any_open()) {
-      fence(*lane->device);
-    }
+    lane->lasts() ? fence(*lane) : fence_device(*lane->device, wanted);
   }
 }
 
 void Timeline::fence(Lane& lane) {
-  // Asking is quicker than a fence, but invalidates a capture that begins at that moment.
-  if (lane.lasts() && !lane.driver->captures().announced() && lane.driver->idle(lane.stream)) {
+  Driver& driver = *lane.driver;
+  if (can_name(lane) && driver.captures().surely_idle(lane.stream)) {
     lane.fences.clear();
     lane.passed = now_++;
-    lane.was_capturing = false;
     return;
   }
-  std::unique_ptr<Fence> fence =
-      lane.lasts() ? lane.driver->fence(lane.stream) : lane.driver->fence_device();
-  lane.was_capturing = fence == nullptr;
+  FenceRecorder& recorder = driver.recorder();
+  std::unique_ptr<Fence> fence = lane.lasts() ? recorder.fence(lane.stream) : recorder.fence_device();
   if (fence == nullptr) return;
-  if (lane.fences.size() == kMostPendingFences) lane.fences.pop_back();
-  lane.fences.push_back({now_++, std::move(fence)});
+  add_fence(lane, now_++, std::move(fence));
   collect_fences(lane);
+}
+
+void Timeline::add_fence(Lane& lane, Epoch epoch, std::unique_ptr<Fence> fence) {
+  if (covered(lane, epoch)) return;
+  if (lane.fences.size() >= kMostPendingFences) lane.fences.pop_back();
+  lane.fences.push_back({epoch, std::move(fence)});
 }
 
 void Timeline::collect_fences(Lane& lane) {
   if (lane.graph != nullptr && !lane.graph->graph_alive()) lane.passed = kForever;
+  std::erase_if(lane.fences, [](const auto& pending) { return pending.fence->lost(); });
   while (!lane.fences.empty() && lane.fences.front().fence->passed()) {
-    lane.passed = lane.fences.front().epoch;
+    lane.passed = std::max(lane.passed, lane.fences.front().epoch);
     lane.fences.pop_front();
   }
 }
@@ -174,26 +183,16 @@ bool Timeline::in_flight(Epoch goal) const {
   });
 }
 
-void Timeline::announce_captures(bool open) {
-  // Once a stream captures it cannot be fenced, and the memory behind it would be out of reach.
-  if (open) {
-    for (Lane* lane : lanes_) {
-      if (lane->kind == StreamKind::Pooled) ignoring_errors([&] { fence(*lane); });
-    }
-  }
-  driver_.captures().announce(open);
-}
-
 void Timeline::forget(const Driver& driver, StreamHandle stream) {
-  const auto entry = lasting_.extract({&driver, stream});
+  const auto entry = lasting_.extract({&driver, stream, Library::Buffers});
   if (entry.empty()) return;
   Lane& lane = *entry.mapped();
   lane.kind = StreamKind::Borrowed;
   lane.driver->captures().remove_stream(stream);
-  last_lasting_ = &default_;
+  last_lasting_ = nullptr;
   // No work can follow this fence, so it covers the frees still to come as well. Without it,
   // fences over the device take over.
-  if (std::unique_ptr<Fence> last = lane.driver->fence(stream)) {
+  if (std::unique_ptr<Fence> last = lane.driver->recorder().fence(stream)) {
     lane.fences.push_back({kForever, std::move(last)});
   }
 }
@@ -204,7 +203,7 @@ void Timeline::retire_lanes(const std::function<void(Lane&)>& hand_over) {
     Lane& lane = entry->second;
     const bool finished = lane.kind == StreamKind::Graph
                               ? lane.passed == kForever
-                              : lane.kind == StreamKind::Borrowed && done(lane) >= lane.last_free;
+                              : lane.kind == StreamKind::Borrowed && horizon(lane) >= lane.last_free;
     if (!finished || lane.references > 0) continue;
     hand_over(lane);
     std::erase(lanes_, &lane);

@@ -83,6 +83,7 @@ class Validator {
     } else {
       for (const Lane* lane : block.used_on) ++references_[lane];
     }
+    if (block.state == Block::State::Named) ++named_blocks_;
     if (block.live()) {
       live_bytes_ += block.requested;
       ++live_blocks_;
@@ -152,12 +153,18 @@ class Validator {
     std::size_t parked = 0;
     for (const Arena arena : kArenas) indexed += heap_.extents.vacant(arena).size();
     for (const Lane* lane : heap_.timeline.lanes()) {
-      for (const SizeIndex& index : lane->free) indexed += index.size();
+      std::size_t free_bytes = 0;
+      for (const SizeIndex& index : lane->free) {
+        indexed += index.size();
+        for (const auto& [key, extent] : index) free_bytes += extent->span.size();
+      }
+      expect(free_bytes == lane->free_bytes, "a lane knows how much it has free");
       parked += lane->parked.size();
       expect(lane->references == references_[lane] + lane->parked.size(),
              "a lane counts what refers to it");
     }
     expect(indexed == indexed_, "the indexes hold nothing but unused extents");
+    expect(named_blocks_ == heap_.named.count(), "a block that a graph may name can be found");
     expect(parked == waits_, "a parked block stands in the queue of every lane that it waits for");
   }
 
@@ -185,6 +192,7 @@ class Validator {
   PerArena<std::size_t> held_{};
   std::size_t indexed_ = 0;
   std::size_t waits_ = 0;
+  std::size_t named_blocks_ = 0;
   std::size_t views_in_use_ = 0;
   std::size_t live_bytes_ = 0;
   std::size_t live_blocks_ = 0;

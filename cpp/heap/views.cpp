@@ -50,8 +50,8 @@ bool Views::over_bound() const {
 }
 
 // Work queued before the free may still use the view's addresses, and unmapping does not wait.
-bool Views::unused(const View& view) const {
-  return view.epoch <= timeline_.horizon(*view.lane, nullptr);
+bool Views::unused(const View& view) {
+  return view.epoch <= Timeline::horizon(*view.lane);
 }
 
 // Views that a stream still uses stay, over the bound if need be: an allocation must not wait.

@@ -42,7 +42,7 @@ class Views {
 
  private:
   [[nodiscard]] bool over_bound() const;
-  [[nodiscard]] bool unused(const View& view) const;
+  static bool unused(const View& view);
   void evict();
   void leave_idle(View& view);
   void drop(View& view);

@@ -73,8 +73,7 @@ bool order_after(Driver& device, StreamHandle stream, Driver& other_device, Stre
 void order_after_device(Driver& device, StreamHandle stream) {
   HostFunction::forbid("name a stream");
   const Waiting waiting;
-  const std::shared_ptr<Fence> fence =
-      device.captures().any_open() ? nullptr : device.fence_device();
+  const std::shared_ptr<Fence> fence = device.captures().fence_device();
   if (fence == nullptr) throw Error("The device cannot be waited for during a capture.");
   if (Onlooker* looking = onlooker(kind_of(device))) {
     looking->recorded(number_of(*fence), {&device, kEveryStream});

@@ -4,9 +4,20 @@
 #include <set>
 #include <vector>
 
-#include "driver/driver.hpp"
+#include "base/library.hpp"
+#include "driver/known_captures.hpp"
 
 namespace gpuheap {
+
+// The segments that may serve a request. A library's freed block may still be in use by a copy that
+// only its own later blocks would wait for, so libraries share no segment. Small blocks keep to
+// segments of their own too, and so pin no large one.
+struct Shelf {
+  Library library = Library::Buffers;
+  bool small = false;
+
+  bool operator==(const Shelf&) const = default;
+};
 
 struct Piece {
   enum class State : std::uint8_t {
@@ -17,9 +28,10 @@ struct Piece {
 
   Span span;
   Span segment;
-  bool small = false;  // Of a segment for small blocks.
+  Shelf shelf;
   State state = State::Free;
   std::size_t requested = 0;
+  Era born = 0;
   std::vector<std::shared_ptr<Fence>> users;
   Driver* unfenced_user = nullptr;  // A device whose default stream may use it too.
 };
@@ -28,23 +40,26 @@ struct Piece {
 // only. A piece keeps its place in memory until it is given back.
 class Pieces {
  public:
-  void add_segment(Span segment, bool small);
-  std::optional<Span> idle_segment(bool small);  // One that holds no block.
+  void add_segment(Span segment, Shelf shelf);
+  std::optional<Span> idle_segment(Shelf shelf);  // One that holds no block.
   void remove_segment(Span idle);
+  std::size_t free_bytes(Shelf shelf);
 
-  Piece* take(std::size_t size, bool small);  // Null if nothing fits.
+  Piece* take(std::size_t size, std::size_t alignment, Shelf shelf);  // Null if nothing fits.
   void give_back(Piece& piece);
   Piece* containing(Address address);
 
  private:
   using SizeIndex = std::set<std::pair<std::size_t, Address>>;
 
-  SizeIndex& free_pieces(bool small) { return small ? small_ : large_; }
-  void add_free(Span span, Span segment, bool small);
+  SizeIndex& free_pieces(Shelf shelf) {
+    return (shelf.small ? small_ : large_).at(static_cast<std::size_t>(shelf.library));
+  }
+  void add_free(Span span, Span segment, Shelf shelf);
 
   std::map<Address, Piece> pieces_;
-  SizeIndex small_;
-  SizeIndex large_;
+  std::array<SizeIndex, kLibraryNames.size()> small_;
+  std::array<SizeIndex, kLibraryNames.size()> large_;
 };
 
 }  // namespace gpuheap

@@ -1,11 +1,20 @@
 #include "transfer/pinned_heap.hpp"
 
+#include <bit>
+
 #include "base/error.hpp"
-#include "driver/known_captures.hpp"
+#include "driver/fence_recorder.hpp"
 #include "observe/events.hpp"
 
 namespace gpuheap {
 namespace {
+
+constexpr std::size_t kSectorSize = 512;
+constexpr std::size_t kHostPageSize = 4 * KiB;
+
+std::size_t alignment_for(std::size_t size) {
+  return size < kHostPageSize ? kSectorSize : kHostPageSize;
+}
 
 class GraphLife final : public Fence {
  public:
@@ -16,12 +25,29 @@ class GraphLife final : public Fence {
   std::shared_ptr<CaptureWatch> watch_;
 };
 
-void fence_last_user(Piece& piece) {
-  if (piece.unfenced_user == nullptr) return;
-  if (std::shared_ptr<Fence> fence = piece.unfenced_user->fence(kDefaultStream)) {
-    piece.users.push_back(std::move(fence));
-    piece.unfenced_user = nullptr;
+// The work of a default stream, as of the first time that a fence can be recorded on it.
+class DefaultStreamWork final : public Fence {
+ public:
+  explicit DefaultStreamWork(Driver& device) : device_(device) {}
+
+  bool passed() override {
+    if (fence_ == nullptr || fence_->lost()) fence_ = device_.recorder().fence(kDefaultStream);
+    return fence_ != nullptr && fence_->passed();
   }
+
+ private:
+  Driver& device_;
+  std::unique_ptr<Fence> fence_;
+};
+
+void fence_last_user(Piece& piece) {
+  Driver* device = piece.unfenced_user;
+  if (device == nullptr) return;
+  const bool idle = device->current_context() == Context::Primary &&
+                    device->captures().surely_idle(kDefaultStream);
+  if (!idle) piece.users.push_back(std::make_shared<DefaultStreamWork>(*device));
+  piece.unfenced_user = nullptr;
+  if (!idle) piece.users.back()->passed();
 }
 
 // Drops the oldest fences that have passed, and says whether none is left.
@@ -30,28 +56,27 @@ bool unused(Piece& piece) {
   auto& users = piece.users;
   const auto busy = std::ranges::find_if_not(users, [](auto& fence) { return fence->passed(); });
   users.erase(users.begin(), busy);
-  return users.empty() && piece.unfenced_user == nullptr;
+  return users.empty();
 }
 
 // Giving back pinned memory waits for the device, which an allocation must never do.
 bool releasing_is_quick(Driver& device) {
-  if (device.captures().any_open()) return false;
-  const std::unique_ptr<Fence> everything = device.fence_device();
+  const std::unique_ptr<Fence> everything = device.recorder().fence_device();
   return everything != nullptr && everything->passed();
 }
 
 }  // namespace
 
-Address PinnedHeap::try_allocate(std::size_t nbytes, Driver* device) {
+Address PinnedHeap::try_allocate(std::size_t nbytes, Driver* device, Library library) {
   HostFunction::forbid("allocate");
   if (nbytes == 0 || nbytes > options_.limit) return 0;
-  const std::size_t size = round_up(nbytes, kMinAlignment);
+  const std::size_t size = round_up(nbytes, alignment_for(nbytes));
   Lock lock(lock_);
   Piece* piece = state_->recent;
-  if (piece != nullptr && piece->span.size() == size) [[likely]] {
+  if (piece != nullptr && piece->span.size() == size && piece->shelf.library == library) [[likely]] {
     state_->recent = nullptr;
   } else {
-    piece = find_piece(lock, size, device);
+    piece = find_piece(lock, size, {library, size <= options_.largest_small}, device);
     if (piece == nullptr) return 0;
   }
   piece->state = Piece::State::Live;
@@ -99,38 +124,78 @@ bool PinnedHeap::free(Address address) noexcept {
     if (!HostFunction::running()) ignoring_errors([&] { fence_last_user(*piece); });
     state_->waiting.push_back(piece);
   } else if (Piece* older = std::exchange(state_->recent, piece)) {
-    state_->pieces.give_back(*older);
+    retire(*older);
   }
   return true;
 }
 
-Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Driver* device) {
-  const bool small = size <= options_.largest_small;
+Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver* device) {
+  const auto take = [&]() -> Piece* {
+    if (Piece* named = take_named(size, shelf)) return named;
+    const Era era = KnownCaptures::era_on_all_devices();
+    Piece* piece = state_->pieces.take(size, alignment_for(size), shelf);
+    if (piece != nullptr) piece->born = era;
+    return piece;
+  };
   for (const Search search : {Search::Oldest, Search::All}) {
     collect(search);
-    if (Piece* piece = state_->pieces.take(size, small)) return piece;
+    if (Piece* piece = take()) return piece;
   }
   // Opening a driver can take seconds, and takes a lock that a fork holds too.
   lock.unlock();
   Driver& through = device != nullptr ? *device : current_device(kind_);
   lock.lock();
-  if (Piece* piece = state_->pieces.take(size, small)) return piece;
-  // The idle segments are all too small for this request, and the new one can do their work.
-  if (state_->pieces.idle_segment(small) && releasing_is_quick(through)) {
-    release_idle_segments(lock, small);
+  if (Piece* piece = take()) return piece;
+  return grow_for(lock, size, shelf, through) ? take() : nullptr;
+}
+
+// As on the device, what a graph may name goes only to the same library, and for the same size.
+Piece* PinnedHeap::take_named(std::size_t size, Shelf shelf) {
+  std::vector<Piece*>& named = state_->named;
+  const auto found = std::ranges::find_if(
+      named, [&](const Piece* piece) { return piece->span.size() == size && piece->shelf == shelf; });
+  if (found == named.end()) return nullptr;
+  Piece* piece = *found;
+  named.erase(found);
+  return piece;
+}
+
+void PinnedHeap::retire(Piece& piece) {
+  if (caches_by_stream(piece.shelf.library) && KnownCaptures::any_device_may_name(piece.born)) {
+    return state_->named.push_back(&piece);
   }
-  const std::size_t segment = std::max(size, options_.smallest_segment);
-  if (!grow(lock, round_up(segment, kGranule), small, through)) return nullptr;
-  return state_->pieces.take(size, small);
+  state_->pieces.give_back(piece);
+}
+
+bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& device) {
+  // The idle segments are all too small for this request, and the new one can do their work. No
+  // library would give them back here, since another thread may make the device busy at any time.
+  if (!caches_by_stream(shelf.library) && state_->pieces.idle_segment(shelf) &&
+      releasing_is_quick(device)) {
+    release_idle_segments(lock, shelf);
+  }
+  std::size_t outgrown = state_->pieces.free_bytes(shelf);
+  for (const Piece* piece : state_->waiting) {
+    if (piece->shelf == shelf && piece->span.size() < size) outgrown += piece->span.size();
+  }
+  // Rising sizes would leave a trail of one segment each. Doubling keeps the whole trail smaller
+  // than the newest segment.
+  const std::size_t least = round_up(std::max(size, options_.smallest_segment), kGranule);
+  const std::size_t doubled = std::bit_ceil(least);
+  if (outgrown >= size / 2 && doubled > least && grow(lock, doubled, shelf, device)) return true;
+  return grow(lock, least, shelf, device);
 }
 
 // Transfers mostly end in the order of their frees, so asking the oldest is nearly always enough.
 void PinnedHeap::collect(Search search) {
   State& state = *state_;
-  if (Piece* recent = std::exchange(state.recent, nullptr)) state.pieces.give_back(*recent);
+  if (Piece* recent = std::exchange(state.recent, nullptr)) retire(*recent);
+  if (search == Search::All) {
+    for (Piece* piece : std::exchange(state.named, {})) retire(*piece);
+  }
   for (auto next = state.waiting.begin(); next != state.waiting.end();) {
     if (unused(**next)) {
-      state.pieces.give_back(**next);
+      retire(**next);
       next = state.waiting.erase(next);
     } else if (search == Search::All) {
       ++next;
@@ -141,7 +206,7 @@ void PinnedHeap::collect(Search search) {
 }
 
 // Pinning takes most of a millisecond a MiB, so other threads go on meanwhile.
-bool PinnedHeap::grow(Lock& lock, std::size_t size, bool small, Driver& device) {
+bool PinnedHeap::grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device) {
   State& state = *state_;
   if (state.stats.held_bytes + state.promised + size > options_.limit) return false;
   std::optional<Address> address;
@@ -156,7 +221,7 @@ bool PinnedHeap::grow(Lock& lock, std::size_t size, bool small, Driver& device) 
     address = device.allocate_pinned(size);
   }
   if (!address) return false;
-  state.pieces.add_segment({*address, *address + size}, small);
+  state.pieces.add_segment({*address, *address + size}, shelf);
   state.pinned_through[*address] = &device;
   state.stats.held_bytes += size;
   state.stats.peak_held_bytes = std::max(state.stats.peak_held_bytes, state.stats.held_bytes);
@@ -164,22 +229,25 @@ bool PinnedHeap::grow(Lock& lock, std::size_t size, bool small, Driver& device) 
   return true;
 }
 
-void PinnedHeap::release_idle_segments(Lock& lock, bool small) {
+void PinnedHeap::release_idle_segments(Lock& lock, Shelf shelf) {
   State& state = *state_;
-  while (const std::optional<Span> segment = state.pieces.idle_segment(small)) {
+  while (const std::optional<Span> segment = state.pieces.idle_segment(shelf)) {
     Driver& device = *state.pinned_through.at(segment->begin);
-    if (device.captures().any_open()) return;
     state.pieces.remove_segment(*segment);
     state.pinned_through.erase(segment->begin);
     Rollback keep([&] {
-      state.pieces.add_segment(*segment, small);
+      state.pieces.add_segment(*segment, shelf);
       state.pinned_through[segment->begin] = &device;
     });
     {
       lock.unlock();
       const Rollback relock([&] { lock.lock(); });
       const Waiting waiting;
-      device.free_pinned(*segment);
+      const bool freed = device.captures().unless_open([&] {
+        device.free_pinned(*segment);
+        return true;
+      });
+      if (!freed) return;
     }
     keep.dismiss();
     state.stats.held_bytes -= segment->size();
@@ -212,9 +280,6 @@ void PinnedHeap::keep_for_default_stream(Address address, Driver& device) {
   Piece* piece = state_->pieces.containing(address);
   if (piece == nullptr || piece->state != Piece::State::Live) return;
   if (piece->unfenced_user != &device) fence_last_user(*piece);
-  if (piece->unfenced_user != nullptr && piece->unfenced_user != &device) {
-    throw Error("The default stream of another device cannot be fenced during a capture.");
-  }
   piece->unfenced_user = &device;
 }
 
@@ -226,12 +291,19 @@ Location PinnedHeap::locate(Address address) {
   return {Location::Kind::Block, {piece->span.begin, piece->span.begin + piece->requested}};
 }
 
-void PinnedHeap::trim() {
+void PinnedHeap::trim(Library caller) {
   HostFunction::forbid("trim a heap");
   HostFunction::check_none_is_stranded();
   Lock lock(lock_);
   collect(Search::All);
-  for (const bool small : {false, true}) release_idle_segments(lock, small);
+  std::erase_if(state_->named, [&](Piece* piece) {
+    if (piece->shelf.library != caller) return false;
+    state_->pieces.give_back(*piece);
+    return true;
+  });
+  for (const Library library : {Library::Buffers, Library::PyTorch, Library::CuPy}) {
+    for (const bool small : {false, true}) release_idle_segments(lock, {library, small});
+  }
 }
 
 Stats PinnedHeap::stats() {

@@ -18,18 +18,20 @@ class PinnedHeap {
  public:
   struct Options {
     std::size_t limit;
-    std::size_t largest_small;  // Such blocks keep to segments of their own, and pin no large one.
+    std::size_t largest_small;  // See `Shelf`.
     std::size_t smallest_segment;
     bool observed;  // Whether subscribers hear of its blocks.
   };
 
   PinnedHeap(DriverKind kind, const Options& options) : kind_(kind), options_(options) {}
 
-  // Neither waits for a stream. Blocks are aligned to 256 bytes, and zero bytes give address zero.
-  // `try_allocate` also gives zero where `allocate` would throw `OutOfMemory`. New memory is pinned
-  // through `device`, else through the calling thread's current one.
+  // Neither waits for a stream. Blocks are aligned to 512 bytes, and from 4 KiB up to a page of the
+  // host's, as direct reads from a disk need. Zero bytes give address zero. `try_allocate` also
+  // gives zero where `allocate` would throw `OutOfMemory`. New memory is pinned through `device`,
+  // else through the calling thread's current one.
   Address allocate(std::size_t nbytes, Driver* device = nullptr);
-  Address try_allocate(std::size_t nbytes, Driver* device = nullptr);
+  Address try_allocate(std::size_t nbytes, Driver* device = nullptr,
+                       Library library = Library::Buffers);
   // False if the address is no live block. A host function may call it.
   bool free(Address address) noexcept;
 
@@ -41,8 +43,9 @@ class PinnedHeap {
   void keep_for_default_stream(Address address, Driver& device);
 
   Location locate(Address address);
-  // Gives back the segments that hold no block, for which CUDA waits for the whole device.
-  void trim();
+  // Gives back the segments that hold no block, for which CUDA waits for the whole device. A
+  // library that calls it also gives up its blocks that graphs may name.
+  void trim(Library caller = Library::Buffers);
   Stats stats();
 
   [[nodiscard]] DriverKind driver_kind() const { return kind_; }
@@ -60,15 +63,19 @@ class PinnedHeap {
     Pieces pieces;
     Piece* recent = nullptr;
     std::deque<Piece*> waiting;  // Freed while transfers used them, oldest first.
+    std::vector<Piece*> named;   // Freed by a library while a graph may name them.
     std::map<Address, Driver*> pinned_through;
     std::size_t promised = 0;  // To threads that are pinning outside the lock.
     Stats stats;
   };
 
-  Piece* find_piece(Lock& lock, std::size_t size, Driver* device);
+  Piece* find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver* device);
+  Piece* take_named(std::size_t size, Shelf shelf);
+  void retire(Piece& piece);
   void collect(Search search);
-  bool grow(Lock& lock, std::size_t size, bool small, Driver& device);
-  void release_idle_segments(Lock& lock, bool small);
+  bool grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& device);
+  bool grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device);
+  void release_idle_segments(Lock& lock, Shelf shelf);
 
   DriverKind kind_;
   Options options_;

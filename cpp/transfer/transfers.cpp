@@ -64,7 +64,8 @@ void upload_our_pinned(Driver& device, const Rows& to, Address from, StreamHandl
   PinnedHeap& heap = pinned_heap(kind_of(device));
   Rollback wait_instead([&] { device.synchronize(stream); });
   device.copy(to, to.packed_at(from), stream);
-  if (stream <= kLegacyStream && to.size() < kWorthAFence) {
+  if (stream <= kLegacyStream && to.size() < kWorthAFence &&
+      device.current_context() == Context::Primary) {
     heap.keep_for_default_stream(from, device);
   } else {
     heap.keep_for(from, device, stream);

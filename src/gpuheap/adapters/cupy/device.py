@@ -6,16 +6,17 @@ import cupy
 from cupy.cuda import memory
 from cupy_backends.cuda import stream as backend_stream
 
-from gpuheap import _core, drivers
+from gpuheap import _core
 from gpuheap.adapters import devices
 from gpuheap.adapters.cupy import memory_hooks
 from gpuheap.heaps import Heap
 
-_SMALLEST_PAGE = 2 << 20
-
 
 class HeapPool(memory.MemoryPool):  # type: ignore[misc]
-    """Each call concerns the current device. The base class only parses and keeps the limits."""
+    """Each call concerns the current device.
+
+    The base class parses and keeps the limits, and serves a context that the program has made.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,11 +25,12 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
         memory_hooks.when_first_used(self._allocator.watch)
 
     def used_bytes(self) -> int:
-        return self._allocator.used_bytes(_current_device())
+        return self._allocator.used_bytes(_current_device()) + int(super().used_bytes())
 
     def free_bytes(self) -> int:
         """Return what the heap holds idle, as far as CuPy's limit lets it have that."""
         idle = _core.LibraryHeap(devices.open_heap(_current_device()), "cupy").idle_bytes()
+        idle += int(super().free_bytes())
         limit = self.get_limit()
         return max(min(idle, limit - self.used_bytes()), 0) if limit else idle
 
@@ -40,15 +42,8 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
         return int(self.free_bytes() > 0)
 
     def free_all_blocks(self, stream: Any = None) -> None:
-        heap = devices.open_heap(_current_device())
-        if _core.LibraryHeap(heap, "cupy").idle_bytes() < _SMALLEST_PAGE:
-            return
-        # cudaFree waits for the whole device, and programs lean on that.
-        # But the wait would invalidate a capture on any stream.
-        capturing = drivers.open_device("cuda", heap.device).may_be_capturing()
-        if not (capturing or cupy.cuda.get_current_stream().is_capturing()):
-            cupy.cuda.runtime.deviceSynchronize()
-        heap.trim()
+        super().free_all_blocks(stream)
+        _core.LibraryHeap(devices.open_heap(_current_device()), "cupy").empty_cache()
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
@@ -73,6 +68,9 @@ class Hooks:
         heap = devices.open_heap(device)
         heap.on_pressure(lambda _: _drop_fft_plans(device))
         return heap, self._pool.get_limit()
+
+    def malloc_natively(self, size: int) -> Any:
+        return memory.MemoryPool.malloc(self._pool, size)
 
     def malloc_watched(self, size: int) -> Any:
         return memory_hooks.malloc(self._pool._allocator.malloc_unwatched, size)

@@ -8,13 +8,17 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class PinnedHeapPool(pinned_memory.PinnedMemoryPool):  # type: ignore[misc]
-    """CuPy itself keeps a block alive until the transfers that it started on it are done."""
+    """CuPy itself keeps a block alive until the transfers that it started on it are done.
+
+    The base class serves a context that the program has made itself.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._allocator = _core.CuPyPinnedAllocator(
             pinned_memory.PinnedMemoryPointer,
             lambda: runtime.CUDARuntimeError(_OUT_OF_MEMORY),
+            super().malloc,
         )
         self.malloc = self._allocator.malloc
 
@@ -24,4 +28,4 @@ class PinnedHeapPool(pinned_memory.PinnedMemoryPool):  # type: ignore[misc]
 
     def n_free_blocks(self) -> int:
         """Return 1 or 0, as for device memory."""
-        return int(self._allocator.idle_bytes() > 0)
+        return int(super().n_free_blocks()) + int(self._allocator.idle_bytes() > 0)

@@ -1,5 +1,6 @@
 """Numba's external memory manager. Pinned, mapped and managed memory stay with its base class."""
 
+import contextlib
 import functools
 import weakref
 from typing import Any
@@ -10,12 +11,13 @@ from numba.cuda.cudadrv import driver
 from gpuheap import _core, adapters
 from gpuheap.adapters import devices
 from gpuheap.adapters.numba_cuda import ipc
-from gpuheap.errors import OutOfMemoryError
+from gpuheap.errors import Error, OutOfMemoryError
 from gpuheap.heaps import Heap
 
 
 class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
+    _frees_in_batch = 0
 
     @functools.cached_property
     def _heap(self) -> Heap:
@@ -52,6 +54,13 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
     def _free(self, address: int) -> None:
         self.allocations.pop(address, None)
         self._blocks.free(address)
+        # Numba would free a batch here, and wait for the device to do so.
+        self._frees_in_batch += 1
+        full = self._frees_in_batch > driver.config.CUDA_DEALLOCS_COUNT
+        if full and not self.deallocations.is_disabled:
+            self._frees_in_batch = 0
+            with contextlib.suppress(Error):  # The next allocation raises it.
+                self._blocks.hold_back_frees()
 
     def get_memory_info(self) -> Any:
         free, total = driver.driver.cuMemGetInfo()

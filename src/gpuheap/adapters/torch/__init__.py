@@ -2,10 +2,14 @@
 
 import atexit
 import ctypes
+import functools
 import importlib.util
 import os
+from collections.abc import Callable
+from typing import Any
 
 from gpuheap import adapters, drivers, settings
+from gpuheap.adapters import captures
 from gpuheap.adapters.torch.build import cached_bridge, installed_pytorch
 from gpuheap.errors import Error
 
@@ -17,7 +21,11 @@ def attach() -> None:
     global _bridge
     if _bridge is not None or _nothing_to_hook() is not None:
         return
-    bridge = _load_bridge()
+    try:
+        bridge = _load_bridge()
+    except Error:
+        captures.watch_pytorch()
+        raise
     observing = settings.observing()
     if failure := bridge.gpuheap_bridge_install(
         observing, not (observing or _tunes_pinned_memory())
@@ -31,6 +39,9 @@ def attach() -> None:
 
     if not observing:
         sharing.enable()
+        graph = torch.cuda.CUDAGraph
+        graph.capture_begin = _cleaning_up_failure(graph.capture_begin, bridge)
+        graph.capture_end = _cleaning_up_failure(graph.capture_end, bridge)
     atexit.register(_report_replacement, bridge)
     if torch.cuda.is_initialized() and any(
         map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
@@ -102,6 +113,20 @@ def _check_configuration() -> None:
             "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK registers whole segments with NCCL. "
             "Use --no-stitch, or unset it."
         )
+
+
+def _cleaning_up_failure(method: Callable[..., Any], bridge: ctypes.CDLL) -> Callable[..., Any]:
+    """PyTorch tells its allocator when a capture ends, but not when one fails."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except BaseException:
+            bridge.gpuheap_bridge_drop_failed_captures()
+            raise
+
+    return wrapper
 
 
 def _tunes_pinned_memory() -> bool:

@@ -84,6 +84,14 @@ class Bridge final : public Forwarder {
     device(index).close_pool(pool);
   }
 
+  void releasePool(DeviceIndex index, MempoolId_t pool) override { device(index).release_pool(pool); }
+
+  void drop_failed_captures() {
+    for (Device* each : devices()) {
+      for (const MempoolId_t pool : each->drop_failed_captures()) PinnedBridge::forget_pool(pool);
+    }
+  }
+
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex index,
                                                               MempoolId_t pool) override {
     device(index).poll_native_events();
@@ -133,7 +141,7 @@ class Bridge final : public Forwarder {
     native_.emptyCache(pool);
     for (Device* each : devices()) {
       each->count_native();
-      if (pool == kNoPool) each->empty_cache();
+      if (pool == kNoPool) each->heap.empty_cache(/*last_resort=*/false);
     }
   }
 
@@ -287,7 +295,9 @@ class Bridge final : public Forwarder {
   void relieve() {
     collect_sent_tensors();
     if (std::ranges::none_of(devices(), &Device::native_in_use)) return;
-    if (std::ranges::any_of(devices(), &Device::may_be_capturing)) return;
+    if (std::ranges::any_of(devices(), [](Device* each) { return each->heap.may_be_capturing(); })) {
+      return;
+    }
     native_.emptyCache(kNoPool);
     for (Device* each : devices()) each->count_native();
   }
@@ -386,6 +396,8 @@ const char* gpuheap_bridge_install(bool observing, bool pinned_too) {
     return failure.c_str();
   }
 }
+
+void gpuheap_bridge_drop_failed_captures() { gpuheap::bridge::installed->drop_failed_captures(); }
 
 bool gpuheap_bridge_is_current() {
   return gpuheap::bridge::caching::get() == gpuheap::bridge::installed;

@@ -4,8 +4,10 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include "graphs.hpp"
 #include "history.hpp"
 #include "native_blocks.hpp"
+#include "open_pools.hpp"
 #include "statistics.hpp"
 
 namespace gpuheap::bridge {
@@ -23,7 +25,7 @@ inline void collect_sent_tensors() {
 // `history`. Native calls back under its lock, so it is never called under any of the others.
 class Device {
  public:
-  using Filter = std::function<bool(cudaStream_t)>;
+  using Filter = OpenPools<cudaStream_t>::Filter;
 
   // One that is `observing` gives every request to native, and only counts and records.
   Device(DeviceIndex index, caching::CUDAAllocator& native, bool observing)
@@ -43,16 +45,17 @@ class Device {
   }
 
   void* allocate(size_t nbytes, const gpuheapAdapterStream& stream) {
-    const bool pools_open = open_pools_.load(std::memory_order_relaxed) > 0;
-    if (observing_ || (pools_open && goes_to_pool(stream)))
+    auto* handle = static_cast<cudaStream_t>(stream.handle);
+    if (observing_ || (pools_.any() && pools_.claim(handle)) || !heap.serves_context()) {
       return allocate_natively(nbytes, stream);
+    }
 
     gpuheapAdapterRequest request{nbytes, kAlignment, ceiling_, stream, GPUHEAP_REUSE};
     void* ptr = heap.allocate(request);
     if (ptr == nullptr) [[unlikely]] {
       collect_sent_tensors();
       // Python's collector could destroy a graph, which invalidates a capture.
-      request.effort = pools_open ? GPUHEAP_WAIT : GPUHEAP_PRESSURE;
+      request.effort = heap.may_be_capturing() ? GPUHEAP_WAIT : GPUHEAP_PRESSURE;
       ptr = heap.allocate(request);
       // Native tries the `use_on_oom` pools, tells the observers, and raises the real error.
       if (ptr == nullptr) return allocate_natively(nbytes, stream);
@@ -96,31 +99,39 @@ class Device {
   }
 
   [[nodiscard]] bool native_in_use() const { return native_held_ > 0; }
-  [[nodiscard]] bool may_be_capturing() const { return open_pools_ > 0; }
 
   void open_pool(MempoolId_t pool, Filter filter) {
     poll_native_events();
     native_.beginAllocateToPool(index_, pool, filter);
-    check(gpuheapAdapterAnnounceCaptures(heap.get(), 1));
-    const std::lock_guard guard(pools_mutex_);
-    pools_.emplace_back(pool, std::move(filter));
-    ++open_pools_;
+    if (!observing_) {
+      cudaStream_t current = c10::cuda::getCurrentCUDAStream(index_).stream();
+      graphs_.pool_opens(pool, current, filter(current));
+    }
+    pools_.open(pool, std::move(filter));
   }
 
   void close_pool(MempoolId_t pool) {
     native_.endAllocateToPool(index_, pool);
-    const std::lock_guard guard(pools_mutex_);
-    const auto open = std::ranges::find(pools_, pool, &OpenPool::first);
-    if (open == pools_.end()) return;  // It was opened before gpuheap was installed.
-    pools_.erase(open);
-    --open_pools_;
-    check(gpuheapAdapterAnnounceCaptures(heap.get(), 0));
+    pools_.close(pool);
+    graphs_.pool_closed(pool);
+  }
+
+  void release_pool(MempoolId_t pool) {
+    if (native_.getPoolUseCount(index_, pool) <= 1) graphs_.pool_dies(pool);
+    native_.releasePool(index_, pool);
+  }
+
+  // Native's list is left as PyTorch leaves it, since some releases close the pool there later.
+  std::vector<MempoolId_t> drop_failed_captures() {
+    std::vector<MempoolId_t> failed = graphs_.drop_failed_captures();
+    for (const MempoolId_t pool : failed) pools_.close(pool);
+    return failed;
   }
 
   // Native polls the events of `record_stream` only in an allocation outside every pool, and gets
   // none of those any more. Without one now and then, its pools would grow without end.
   void poll_native_events() {
-    if (!native_waits_ || open_pools_ > 0 || observing_) return;
+    if (!native_waits_ || pools_.any() || observing_) return;
     const c10::cuda::CUDAGuard on_device(index_);
     try {
       native_.raw_delete(allocate_natively(1, describe(c10::cuda::getDefaultCUDAStream(index_))));
@@ -129,20 +140,10 @@ class Device {
     count_native();
   }
 
-  void empty_cache() {
-    if (heap.state().idle_bytes < 2 * MiB) return;
-    // cudaFree waits for the whole device, and programs that skip `record_stream` lean on that.
-    if (open_pools_ == 0) {
-      const c10::cuda::CUDAGuard on_device(index_);
-      C10_CUDA_CHECK(cudaDeviceSynchronize());
-    }
-    heap.trim();
-  }
-
   [[nodiscard]] double fraction() const { return fraction_; }
   void set_fraction(double fraction) {
     fraction_ = native_share_ = fraction;
-    ceiling_ = static_cast<size_t>(fraction * static_cast<double>(total_bytes_));
+    ceiling_ = fraction < 1 ? static_cast<size_t>(fraction * total_bytes()) : SIZE_MAX;
   }
 
   [[nodiscard]] bool stitching() const { return stitching_; }
@@ -151,9 +152,7 @@ class Device {
   // that the call will need, it throws: trimming waits, which must not happen under native's lock.
   struct BeforeNativeGrows final : c10::FreeMemoryCallback {
     bool Execute() override {
-      if (delegation_.device != nullptr && delegation_.device->crowds_out(delegation_.nbytes)) {
-        throw MakeRoom{};
-      }
+      if (delegation_.device != nullptr && delegation_.device->crowds_out()) throw MakeRoom{};
       return false;
     }
   };
@@ -163,33 +162,26 @@ class Device {
   History history;
 
  private:
-  using OpenPool = std::pair<MempoolId_t, Filter>;
   struct MakeRoom : std::exception {};
   struct Delegation {
     Device* device;
     size_t nbytes;
+    bool has_trimmed;
   };
 
-  bool goes_to_pool(const gpuheapAdapterStream& stream) {
-    const std::lock_guard guard(pools_mutex_);
-    return std::ranges::any_of(pools_, [&](const OpenPool& pool) {
-      return pool.second(static_cast<cudaStream_t>(stream.handle));
-    });
-  }
-
+  // The heap makes room in two steps, as native would: first what is idle, and as the last resort
+  // what graphs may name.
   void* allocate_natively(size_t nbytes, const gpuheapAdapterStream& stream) {
     const auto finish = c10::make_scope_exit([] { delegation_ = {}; });
     const NativeCall call;
-    for (delegation_ = {this, nbytes};; delegation_ = {}) {
+    for (int attempt = 0;; ++attempt) {
+      delegation_ = {attempt < 2 ? this : nullptr, nbytes, attempt > 0};
       try {
-        share_limit_with_native();
-        void* ptr = native_.raw_alloc_with_stream(nbytes, static_cast<cudaStream_t>(stream.handle));
-        count_native();
-        return ptr;
+        return allocate_within_limits(nbytes, static_cast<cudaStream_t>(stream.handle));
       } catch (const MakeRoom&) {
-        heap.trim();
+        attempt == 0 ? heap.trim() : heap.empty_cache(/*last_resort=*/true);
       } catch (const c10::OutOfMemoryError& error) {
-        count_native();
+        delegation_ = {};
         const std::string headline = observing_ ? error.msg() : state_shortage(error.msg());
         C10_THROW_ERROR(OutOfMemoryError,
                         gpuheapAdapterExplainShortage(heap.get(), nbytes, headline.c_str()));
@@ -197,32 +189,47 @@ class Device {
     }
   }
 
-  [[nodiscard]] size_t allowed(const gpuheapAdapterState& state) const {
-    return std::min<size_t>(state.limit, ceiling_);
-  }
-
-  // Native knows only a fraction of the device, so it is given the fraction that the heap leaves.
-  void share_limit_with_native() {
-    const gpuheapAdapterState state = heap.state();
+  // Native knows only a fraction of the device. It is given what it holds and what the heap has
+  // promised it, so that the two cannot both take the last of the room.
+  void* allocate_within_limits(size_t nbytes, cudaStream_t stream) {
+    const bool limited = allowed(heap.state()) < total_bytes_;
+    const auto finish = c10::make_scope_exit([&] {
+      if (limited) gpuheapAdapterEndPromise(heap.get());
+    });
     double share = 1;
-    if (allowed(state) < total_bytes_) {
-      const size_t ours = state.held_bytes - std::min<size_t>(state.held_bytes, native_held_);
-      share = static_cast<double>(allowed(state) - std::min(allowed(state), ours)) /
-              static_cast<double>(total_bytes_);
+    if (limited) {
+      size_t granted = 0;  // One of native's settings rounds up to a power of two.
+      check(gpuheapAdapterPromiseRoom(heap.get(), (2 * nbytes) + kRounding, ceiling_, &granted));
+      share = std::min(static_cast<double>(native_held_ + granted) / total_bytes(), 1.0);
     }
     // Native takes no lock for this, so it is not disturbed without need.
     if (native_share_.exchange(share) != share) native_.setMemoryFraction(share, index_);
+    try {
+      void* ptr = native_.raw_alloc_with_stream(nbytes, stream);
+      count_native();
+      return ptr;
+    } catch (const c10::OutOfMemoryError&) {
+      count_native();
+      throw;
+    }
   }
 
-  [[nodiscard]] bool crowds_out(size_t nbytes) const {
-    constexpr size_t kRounding = 64 * MiB;  // Native takes more than it is asked for.
+  [[nodiscard]] double total_bytes() const { return static_cast<double>(total_bytes_); }
+
+  // The memory fraction is PyTorch's own, so other libraries' blocks do not count against it.
+  [[nodiscard]] size_t allowed(const gpuheapAdapterState& state) const {
+    if (ceiling_ == SIZE_MAX) return state.limit;
+    return std::min(state.limit, ceiling_ + state.other_libraries_bytes);
+  }
+
+  [[nodiscard]] bool crowds_out() const {
     const gpuheapAdapterState state = heap.state();
     if (state.idle_bytes < 2 * MiB) return false;
     size_t device_free = 0;
     size_t device_total = 0;
     C10_CUDA_CHECK(cudaMemGetInfo(&device_free, &device_total));
-    return device_free < nbytes + kRounding ||
-           state.held_bytes + nbytes + kRounding > allowed(state);
+    const size_t needed = delegation_.nbytes + (delegation_.has_trimmed ? 0 : kRounding);
+    return device_free < needed || state.held_bytes + needed > allowed(state);
   }
 
   // Batch-size finders match on the start of native's message. The rest of it counts native's pools
@@ -240,8 +247,9 @@ class Device {
       text += "; graphs and memory pools hold " + format_size(native_held_) + " of the whole";
     }
     if (allowed(state) < total_bytes_) {
-      text += ". " + format_size(allowed(state)) + " allowed, by " +
-              (state.limit <= ceiling_ ? "gpuheap's limit" : "the per-process memory fraction");
+      const bool by_limit = allowed(state) == state.limit;
+      text += ". " + format_size(by_limit ? state.limit : ceiling_.load()) + " allowed, by " +
+              (by_limit ? "gpuheap's limit" : "the per-process memory fraction");
     }
     return text + ". Use a smaller batch, or keep fewer tensors alive.";
   }
@@ -269,6 +277,7 @@ class Device {
                    memory.size, nullptr, nullptr);
   }
 
+  static constexpr size_t kRounding = 64 * MiB;  // Native takes more than it is asked for.
   static inline thread_local Delegation delegation_{};
 
   DeviceIndex index_;
@@ -280,9 +289,8 @@ class Device {
   std::atomic<double> native_share_;
   std::atomic<size_t> ceiling_;
 
-  std::mutex pools_mutex_;
-  std::vector<OpenPool> pools_;
-  std::atomic<int> open_pools_{0};
+  OpenPools<cudaStream_t> pools_;
+  Graphs graphs_{heap};
 
   std::atomic<uint64_t> readings_{0};
   std::mutex publishing_;

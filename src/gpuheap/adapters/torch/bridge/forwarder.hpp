@@ -38,9 +38,6 @@ class Forwarder : public caching::CUDAAllocator {
                           std::shared_ptr<CUDAAllocator> allocator) override {
     native_.createOrIncrefPool(device, pool, std::move(allocator));
   }
-  void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    native_.releasePool(device, pool);
-  }
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
     return native_.getPoolUseCount(device, pool);
   }

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <map>
 
-#include "shared_heap.hpp"
+#include "open_pools.hpp"
 
 namespace gpuheap::bridge {
 
@@ -19,6 +19,10 @@ class PinnedBridge final : public at::HostAllocator {
     at::setHostAllocator(at::kCUDA, installed_);
   }
 
+  static void forget_pool(MempoolId_t pool) {
+    if (installed_ != nullptr) installed_->pools_.close(pool);
+  }
+
   c10::DataPtr allocate(size_t nbytes) override {
     if (nbytes == 0 || belongs_to_native()) return native_.allocate(nbytes);
     // Any context will do, and a rank's helper threads must not make one on device 0.
@@ -26,7 +30,7 @@ class PinnedBridge final : public at::HostAllocator {
     void* ptr = nullptr;
     check(
         gpuheapAdapterAllocatePinned(nbytes, in_use ? *in_use : c10::cuda::current_device(), &ptr));
-    if (ptr == nullptr) return native_.allocate(nbytes);  // It raises the real error.
+    if (ptr == nullptr) return native_.allocate(nbytes);  // It may raise the real error.
 
     const std::lock_guard guard(mutex_);
     blocks_[static_cast<char*>(ptr)] = {nbytes, {}};
@@ -82,13 +86,13 @@ class PinnedBridge final : public at::HostAllocator {
   }
 
   void begin_allocate_to_pool(MempoolId_t pool, std::function<bool(c10::Stream)> filter) override {
-    native_.begin_allocate_to_pool(pool, std::move(filter));
-    ++open_pools_;
+    native_.begin_allocate_to_pool(pool, filter);
+    pools_.open(pool, std::move(filter));
   }
 
   void end_allocate_to_pool(MempoolId_t pool) override {
     native_.end_allocate_to_pool(pool);
-    --open_pools_;
+    pools_.close(pool);
   }
 
   void release_pool(MempoolId_t pool) override { native_.release_pool(pool); }
@@ -96,12 +100,12 @@ class PinnedBridge final : public at::HostAllocator {
 #ifdef GPUHEAP_HAS_create_pool
   void begin_allocate_current_thread_to_pool(MempoolId_t pool) override {
     native_.begin_allocate_current_thread_to_pool(pool);
-    ++open_pools_;
+    pools_.open(pool, [](c10::Stream /*stream*/) { return true; });
   }
 
   void end_allocate_current_thread_to_pool(MempoolId_t pool) override {
     native_.end_allocate_current_thread_to_pool(pool);
-    --open_pools_;
+    pools_.close(pool);
   }
 
   void create_pool(MempoolId_t pool) override { native_.create_pool(pool); }
@@ -144,7 +148,7 @@ class PinnedBridge final : public at::HostAllocator {
 #ifdef GPUHEAP_HAS_record_history
     if (is_history_enabled()) return true;
 #endif
-    return open_pools_ > 0;
+    return pools_.any();
   }
 
   // As natively, the block waits for all that its streams have at the free.
@@ -178,7 +182,7 @@ class PinnedBridge final : public at::HostAllocator {
   static inline PinnedBridge* installed_ = nullptr;
 
   HostAllocator& native_;
-  std::atomic<int> open_pools_{0};
+  OpenPools<c10::Stream> pools_;
   std::mutex mutex_;
   std::map<char*, Block> blocks_;
   at::HostStats ours_;

@@ -56,7 +56,13 @@ class SharedHeap {
     return state;
   }
 
+  [[nodiscard]] bool serves_context() const { return gpuheapAdapterServesContext(heap_) != 0; }
+  [[nodiscard]] bool may_be_capturing() const { return gpuheapAdapterMayBeCapturing(heap_) != 0; }
+
   void trim() const { check(gpuheapAdapterTrim(heap_)); }
+  void empty_cache(bool last_resort) const {
+    check(gpuheapAdapterEmptyCache(heap_, last_resort ? 1 : 0));
+  }
 
  private:
   gpuheapHeap* heap_ = nullptr;

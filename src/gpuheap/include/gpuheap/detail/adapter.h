@@ -16,6 +16,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 struct gpuheapHeap;
+struct gpuheapAdapterGraph;
 
 struct gpuheapAdapterStream {
   void* handle;
@@ -52,6 +53,7 @@ struct gpuheapAdapterState {
   size_t live_bytes;
   size_t held_bytes;
   size_t idle_bytes;
+  size_t other_libraries_bytes; /* The live bytes that are not PyTorch's. */
   int stitching;
 };
 
@@ -82,8 +84,18 @@ int gpuheapAdapterUsedOn(struct gpuheapHeap* heap, void* ptr, struct gpuheapAdap
 int gpuheapAdapterFindSegment(struct gpuheapHeap* heap, void* ptr,
                               struct gpuheapAdapterRegion* segment);
 int gpuheapAdapterTrim(struct gpuheapHeap* heap);
+int gpuheapAdapterEmptyCache(struct gpuheapHeap* heap, int last_resort);
+/* False while a context that the program has made itself is current. The summary then says so. */
+int gpuheapAdapterServesContext(struct gpuheapHeap* heap);
 int gpuheapAdapterAllowPeer(struct gpuheapHeap* heap, int peer);
-int gpuheapAdapterAnnounceCaptures(struct gpuheapHeap* heap, int open);
+/* The life of a graph: before its capture begins, after that has ended, and its destruction. */
+int gpuheapAdapterDeclareCapture(struct gpuheapHeap* heap, struct gpuheapAdapterGraph** graph);
+void gpuheapAdapterEndCapture(struct gpuheapAdapterGraph* graph);
+void gpuheapAdapterDropGraph(struct gpuheapAdapterGraph* graph);
+int gpuheapAdapterMayBeCapturing(struct gpuheapHeap* heap);
+int gpuheapAdapterPromiseRoom(struct gpuheapHeap* heap, size_t nbytes, size_t ceiling,
+                              size_t* granted);
+void gpuheapAdapterEndPromise(struct gpuheapHeap* heap);
 int gpuheapAdapterSetOutsideUse(struct gpuheapHeap* heap, const struct gpuheapAdapterUse* use);
 /* For a recording, of the blocks in that use. The stack is taken while no lock is held. */
 uint32_t gpuheapAdapterTakeStack(void);
@@ -105,7 +117,8 @@ int gpuheapAdapterObserveHeld(struct gpuheapHeap* heap, void* context,
 int gpuheapAdapterOnPressure(struct gpuheapHeap* heap, void* context,
                              void (*callback)(void* context));
 
-/* The pinned heap: see `cpp/transfer/pinned_heap.hpp`. Lack of memory gives a null `*ptr`. */
+/* The pinned heap: see `cpp/transfer/pinned_heap.hpp`. Lack of memory gives a null `*ptr`, and
+ * so does a context that the heap does not serve. */
 int gpuheapAdapterAllocatePinned(size_t nbytes, int device, void** ptr);
 int gpuheapAdapterKeepPinned(void* ptr, struct gpuheapAdapterStream stream);
 void gpuheapAdapterFreePinned(void* ptr);

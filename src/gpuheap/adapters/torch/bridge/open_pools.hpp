@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "shared_heap.hpp"
+
+namespace gpuheap::bridge {
+
+// The private pools that claim allocations at present, each through a filter on the stream. The
+// native allocator keeps the same list, and is the one that serves them.
+template <class Stream>
+class OpenPools {
+ public:
+  using Filter = std::function<bool(Stream)>;
+
+  [[nodiscard]] bool any() const { return any_.load(std::memory_order_relaxed); }
+
+  bool claim(Stream stream) {
+    const std::lock_guard guard(mutex_);
+    return std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.filter(stream); });
+  }
+
+  void open(MempoolId_t id, Filter filter) {
+    const std::lock_guard guard(mutex_);
+    pools_.push_back({id, std::move(filter)});
+    any_ = true;
+  }
+
+  // The pool may have been opened before gpuheap was installed.
+  void close(MempoolId_t id) {
+    const std::lock_guard guard(mutex_);
+    const auto found = std::ranges::find(pools_, id, &Pool::id);
+    if (found != pools_.end()) pools_.erase(found);
+    any_ = !pools_.empty();
+  }
+
+ private:
+  struct Pool {
+    MempoolId_t id;
+    Filter filter;
+  };
+
+  std::mutex mutex_;
+  std::vector<Pool> pools_;
+  std::atomic<bool> any_{false};
+};
+
+}  // namespace gpuheap::bridge
