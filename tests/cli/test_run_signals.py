@@ -62,9 +62,25 @@ def test_signal_to_the_group_follows_a_program_that_left_it(listen):
     assert signals_heard(job) == [QUEUED]
 
 
-def test_signal_from_the_program_to_its_parent_does_not_come_back(listen):
-    job, _ = listen("os.kill(os.getppid(), signal.SIGTERM)")
-    assert signals_heard(job) == []
+@pytest.mark.parametrize("then", ["sys.stdin.read()", "os._exit(0)"])
+def test_program_signals_its_launcher_and_not_itself_or_through_its_group(python, write, then):
+    launcher = """
+        import signal, subprocess, sys
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGRTMIN, signal.SIGRTMAX})
+        command = [sys.executable, "-m", "gpuheap", "run", "main.py"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as job:
+            print(signal.sigtimedwait({signal.SIGRTMAX}, 60).si_pid == job.pid)
+        print(job.returncode, signal.sigpending())
+    """
+    program = f"""
+        import os, signal, sys
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {{signal.SIGRTMAX}})
+        os.killpg(0, signal.SIGRTMIN)
+        os.kill(os.getppid(), signal.SIGRTMAX)
+        {then}
+    """
+    write("main.py", program)
+    assert python(write("launcher.py", launcher)).stdout == "True\n0 set()\n"
 
 
 def test_terminal_delivers_ctrl_c_once_and_its_hangup_too(listen):

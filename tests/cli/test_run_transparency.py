@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -90,6 +91,37 @@ def test_users_own_sitecustomize_still_runs(gpuheap, write, monkeypatch, tmp_pat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     script = write("main.py", "import sys; print(sys.modules['sitecustomize'].GREETING)")
     assert gpuheap("run", script).stdout == "mine\n"
+
+
+@pytest.mark.parametrize(
+    ("folder", "target"),
+    [("app", ["app/main.py"]), ("app", ["app"]), (".", ["-m", "main"])],
+    ids=str,
+)
+def test_programs_own_modules_shadow_those_that_gpuheap_has_loaded(write, folder, target):
+    program = "import fnmatch, struct, urllib.parse as p; print(struct.WHOSE, p.WHOSE, fnmatch.os)"
+    write(f"{folder}/main.py", program)
+    write(f"{folder}/__main__.py", program)
+    write(f"{folder}/struct.py", "WHOSE = 'mine'")
+    write(f"{folder}/urllib/__init__.py", "")
+    write(f"{folder}/urllib/parse.py", "WHOSE = 'mine too'")
+    write(f"{folder}/fnmatch/notes.txt", "This folder is no package.")
+    command = [Path(sys.executable).with_name("gpuheap"), "run", *target]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.stdout.startswith("mine mine too <module 'os'"), result.stderr
+
+
+@pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}], ids=str)
+def test_command_runs_in_the_locale_that_it_was_given(gpuheap, locale):
+    others = {k: v for k, v in os.environ.items() if not k.startswith(("LC_", "LANG"))}
+    result = gpuheap("run", "--", "printenv", "LC_CTYPE", env=others | locale)
+    assert result.stdout.split() == list(locale.values())
+
+
+def test_program_may_remove_its_working_directory(gpuheap, tmp_path):
+    Path("scratch").mkdir()
+    words = ["-o", tmp_path / "job", "--", "rmdir", tmp_path / "scratch"]
+    assert gpuheap("run", *words, cwd="scratch").returncode == 0
 
 
 def test_no_library_is_imported_before_the_program_asks(gpuheap):

@@ -38,6 +38,30 @@ def _note(text: str) -> None:
         sys.stderr.write(f"gpuheap: {text}\n")
 
 
+def _forget_what_the_program_shadows(loaded_before: "set[str]") -> None:
+    """Let the program import its own `keyword.py`, say. gpuheap keeps the one that it has."""
+    from importlib.machinery import PathFinder
+
+    # Once this file has run, Python puts one of these at the start of `sys.path`.
+    script = getattr(sys, "argv", [""])[0]
+    names_no_file = script in ("", "-", "-c", "-m")
+    if not names_no_file and PathFinder.find_spec("__main__", [script]):  # A folder or an archive.
+        first = script
+    elif getattr(sys.flags, "safe_path", False):
+        return
+    else:
+        first = "" if names_no_file else os.path.dirname(os.path.realpath(script))
+
+    ours = set(sys.modules) - loaded_before
+    for package in {name for name in ours if "." not in name} - {"gpuheap"}:
+        # Neither a built-in or frozen module nor a folder without `__init__.py` has a location.
+        specs = getattr(sys.modules[package], "__spec__", 0), PathFinder.find_spec(package, [first])
+        if all(getattr(spec, "has_location", False) for spec in specs):
+            for name in ours:
+                if name.partition(".")[0] == package:
+                    del sys.modules[name]
+
+
 def _give_way_to_next_sitecustomize() -> None:
     # If there is none, this raises the very ImportError that `site` expects and ignores.
     del sys.modules[__name__]
@@ -46,5 +70,7 @@ def _give_way_to_next_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _leave_search_path()
+    _loaded_by_python = set(sys.modules)
     _install()
+    _forget_what_the_program_shadows(_loaded_by_python)
     _give_way_to_next_sitecustomize()

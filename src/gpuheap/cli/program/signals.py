@@ -1,7 +1,8 @@
-"""Passes signals on to the program, and stops when it is stopped as a job."""
+"""Passes signals on between the program and the outside, and stops when it is stopped as a job."""
 
 import os
 import signal
+from contextlib import suppress
 
 from gpuheap.cli.program.witness import Witness
 
@@ -15,8 +16,7 @@ def relay_until_exit(program: int, witness: Witness) -> None:
     asked_to_stop = False
     while True:
         received = signal.sigwaitinfo(EVERY_SIGNAL)
-        if _is_owed(received, program, witness):
-            os.kill(program, received.si_signo)
+        _relay(received, program, witness)
         if received.si_signo in _STOP_REQUESTS or received.si_signo == signal.SIGCONT:
             asked_to_stop = received.si_signo != signal.SIGCONT
 
@@ -24,6 +24,10 @@ def relay_until_exit(program: int, witness: Witness) -> None:
         if change is None:
             continue
         if change.si_code != os.CLD_STOPPED:
+            # The program's last act may have been a signal to its parent.
+            while last := signal.sigtimedwait(EVERY_SIGNAL, 0):
+                if last.si_pid == program:
+                    _relay(last, program, witness)
             return
         # A bare SIGSTOP comes from someone who knows the program's id, and will continue only it.
         if asked_to_stop or change.si_status in _STOP_REQUESTS:
@@ -41,15 +45,21 @@ def raise_by_default_action(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {number})
 
 
-def _is_owed(received: signal.struct_siginfo, program: int, witness: Witness) -> bool:
-    """Whether the program would have got this signal in our place, and has not."""
+def _relay(received: signal.struct_siginfo, program: int, witness: Witness) -> None:
+    """Send it to whoever would have got it were this process not in between, and has not."""
     if received.si_signo == signal.SIGCHLD or received.si_pid == os.getpid():
-        return False
+        return
     # Asked in every case, so that the witness is left with no old signal to confuse with a new one.
     sent_to_group = witness.also_received(received)
-    if received.si_pid == program or _is_overtaken(received.si_signo):
-        return False
-    return not (sent_to_group and os.getpgid(program) == os.getpgrp())
+    if _is_overtaken(received.si_signo):
+        return
+    if received.si_pid == program:
+        # The first process of a container has the parent 0, which `kill` takes for the group.
+        if not sent_to_group and (parent := os.getppid()):
+            with suppress(PermissionError, ProcessLookupError):
+                os.kill(parent, received.si_signo)
+    elif not (sent_to_group and os.getpgid(program) == os.getpgrp()):
+        os.kill(program, received.si_signo)
 
 
 def _is_overtaken(number: int) -> bool:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
@@ -75,11 +76,9 @@ def _describe_shortages(shortages: dict[int, str]) -> Iterator[str]:
 
 
 def _shell_words(paths: list[str]) -> str:
-    near = [Path(path) for path in paths]
-    words = [
-        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-        for path in near
-    ]
+    words = paths
+    with suppress(FileNotFoundError):  # The program has removed the working directory.
+        words = [path.removeprefix(f"{Path.cwd()}/") for path in paths]
     return shlex.join(words[:_MOST_LISTED]) + (" ..." if len(words) > _MOST_LISTED else "")
 
 
