@@ -91,6 +91,7 @@ void bind_drivers(nb::module_& module) {
 
   nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
   nb::class_<HostDriver, Driver>(module, "HostDriver")
+      .def("resize", &HostDriver::resize)
       .def("fail_call", &HostDriver::fail_call)
       .def("lose_context_at_call", &HostDriver::lose_context_at_call)
       .def("begin_capture",

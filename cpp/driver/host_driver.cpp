@@ -24,12 +24,17 @@ int host_device_count() {
 }
 
 HostDriver::HostDriver(int device, bool virtual_memory)
-    : Driver(device), info_{"host memory", HostMemory::kCapacity, virtual_memory} {}
+    : Driver(device), info_{"host memory", HostMemory::kUsualCapacity, virtual_memory} {}
 
 void HostDriver::restart_after_fork() {
   Driver::restart_after_fork();
-  memory_ = new HostMemory;
+  memory_ = new HostMemory(info_.total_bytes);
   streams_ = new HostStreams;
+}
+
+void HostDriver::resize(std::size_t total_bytes) {
+  memory_->resize(total_bytes);
+  info_.total_bytes = total_bytes;
 }
 
 long HostDriver::before_call(long n, std::function<void()> event) {

@@ -34,6 +34,10 @@ class HostDriver final : public Driver {
   // The parent's threads are gone, and its memory file is still the parent's. Both are abandoned.
   void restart_after_fork() override;
 
+  // For playing the trace of a larger device. A heap keeps the size that it was made with, and no
+  // other thread may be using the device.
+  void resize(std::size_t total_bytes);
+
   HostStreams& streams() { return *streams_; }
 
   [[nodiscard]] std::string_view name() const override { return "host"; }
@@ -100,7 +104,7 @@ class HostDriver final : public Driver {
 
   DeviceInfo info_;
   // Never deleted: detached workers and inherited mappings outlive any owner.
-  HostMemory* memory_ = new HostMemory;
+  HostMemory* memory_ = new HostMemory(info_.total_bytes);
   HostStreams* streams_ = new HostStreams;
   std::atomic<long> calls_until_event_{0};
   std::function<void()> event_;

@@ -65,6 +65,12 @@ int duplicate(int descriptor) {
 
 void HostMemory::keep_pages_private() { private_pages = true; }
 
+void HostMemory::resize(std::size_t capacity) {
+  const std::lock_guard guard(mutex_);
+  require(capacity >= used_bytes_, "a device cannot be smaller than what is taken from it");
+  capacity_ = capacity;
+}
+
 HostMemory::Inventory HostMemory::inventory() {
   const std::lock_guard guard(mutex_);
   return {pages_.size(), mappings_.size(), reservations_.size(), segments_.size(), pinned_.size()};
@@ -72,7 +78,7 @@ HostMemory::Inventory HostMemory::inventory() {
 
 std::size_t HostMemory::free_bytes() {
   const std::lock_guard guard(mutex_);
-  return kCapacity - used_bytes_;
+  return capacity_ - used_bytes_;
 }
 
 Address HostMemory::reserve(std::size_t size) {
@@ -93,7 +99,7 @@ void HostMemory::unreserve(Span reservation) {
 std::optional<Page> HostMemory::create_page(std::size_t size) {
   require_granules(size);
   const std::lock_guard guard(mutex_);
-  if (size > kCapacity - used_bytes_) return std::nullopt;
+  if (size > capacity_ - used_bytes_) return std::nullopt;
   if (file_ < 0) file_ = memfd_create("gpuheap", MFD_CLOEXEC);
   check_system(file_ >= 0, "memfd_create");
   check_system(ftruncate(file_, static_cast<off_t>(file_end_ + size)) == 0, "ftruncate");
@@ -194,7 +200,7 @@ Page HostMemory::import_page(const ExportedPage& page) {
 std::optional<Address> HostMemory::allocate_segment(std::size_t size) {
   require_granules(size);
   const std::lock_guard guard(mutex_);
-  if (size > kCapacity - used_bytes_) return std::nullopt;
+  if (size > capacity_ - used_bytes_) return std::nullopt;
   const Address address = map_aligned(size, kReadWrite);
   segments_[address] = size;
   used_bytes_ += size;

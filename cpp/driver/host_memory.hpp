@@ -13,7 +13,10 @@ namespace gpuheap {
 // this refuses or faults on too.
 class HostMemory {
  public:
-  static constexpr std::size_t kCapacity = 80 * GiB;
+  static constexpr std::size_t kUsualCapacity = 80 * GiB;
+
+  explicit HostMemory(std::size_t capacity) : capacity_(capacity) {}
+  void resize(std::size_t capacity);
 
   // From now on, a fork gets a copy of what is mapped. The price is that a page's mappings no
   // longer share their content, which no block notices, since it has one address for life.
@@ -64,6 +67,7 @@ class HostMemory {
   std::mutex mutex_;
   int file_ = -1;
   std::uint64_t file_end_ = 0;  // Offsets are never reused: the file is sparse.
+  std::size_t capacity_;
   std::size_t used_bytes_ = 0;
   std::uint64_t last_handle_ = 0;
   std::map<std::uint64_t, Stored> pages_;

@@ -1,10 +1,14 @@
 """Choosing between the two drivers, and what each finds on this machine."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuheap import _core, settings
 from gpuheap.errors import Error, FallbackWarning, InvalidArgumentError
+
+_LARGEST_HOST_DEVICE = 2**40  # A heap reserves addresses for twice its device.
 
 _cuda_has_worked = False
 
@@ -37,6 +41,19 @@ def open_device(name: str | None, device: int) -> _core.Driver:
     if isinstance(device, bool) or not isinstance(device, int) or not 0 <= device < 2**31:
         raise InvalidArgumentError(f"A device is a number from 0 up, not {device!r}.")
     return _core.open_driver(resolve(name), device)
+
+
+@contextlib.contextmanager
+def host_device_of_at_least(nbytes: int) -> Iterator[None]:
+    """Let the host's first device stand in for a larger GPU, for heaps made and closed inside."""
+    device = _core.open_driver("host", 0)
+    assert isinstance(device, _core.HostDriver)
+    usual = device.total_bytes
+    device.resize(max(usual, min(nbytes, _LARGEST_HOST_DEVICE)))
+    try:
+        yield
+    finally:
+        device.resize(usual)
 
 
 def cuda_problem() -> str | None:

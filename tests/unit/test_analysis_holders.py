@@ -156,6 +156,12 @@ def test_observed_job_is_replayed_for_what_gpuheap_would_hold():
     assert 700 * MiB <= process.would_hold_bytes <= 716 * MiB
 
 
+def test_observed_job_may_be_larger_than_the_host_drivers_usual_device():
+    script = Script(observed=True)
+    script.alloc(100 << 30)
+    assert script.explained().would_hold_bytes >> 30 == 100
+
+
 def test_observed_job_too_large_for_the_host_driver_gets_a_note():
     script = Script(observed=True)
     script.alloc(1 << 42)

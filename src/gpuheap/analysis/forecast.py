@@ -2,9 +2,9 @@
 
 import numpy
 
-from gpuheap import Buffer, Heap
+from gpuheap import Buffer, Heap, drivers
 from gpuheap.analysis.history import History, Integers
-from gpuheap.analysis.timeline import changes_by_heap
+from gpuheap.analysis.timeline import changes_by_heap, heap_peaks
 
 _CHANGES_AT_ONCE = 1 << 16
 _MOST_STREAMS = 64  # Each is a thread of the host driver. Further ones share these.
@@ -13,7 +13,9 @@ _ALIGNMENT = 512  # PyTorch's, which is also how CuPy rounds.
 
 def would_hold(history: History) -> int:
     """Replay each device on the host driver. Raises Error if one does not fit there."""
-    return sum(_peak_held(history, own) for own in changes_by_heap(history).values())
+    largest = max((heap.peak_live_bytes for heap in heap_peaks(history)), default=0)
+    with drivers.host_device_of_at_least(2 * largest):
+        return sum(_peak_held(history, own) for own in changes_by_heap(history).values())
 
 
 def _peak_held(history: History, positions: Integers) -> int:
