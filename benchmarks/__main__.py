@@ -4,6 +4,7 @@ import argparse
 import functools
 from pathlib import Path
 
+import gpuheap
 from benchmarks import (
     checker_corpus,
     checker_jobs,
@@ -46,6 +47,10 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(unknown)}. Choose from {', '.join(PARTS)}.")
+    try:
+        figures.claim(options.results)
+    except gpuheap.Error as error:
+        parser.error(str(error))
     for part in options.parts or PARTS:
         print(f"measuring {part}", flush=True)
         measured = []

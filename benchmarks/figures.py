@@ -6,7 +6,10 @@ import json
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+from gpuheap.output_kinds import Kind
+from gpuheap.outputs import OutputFile, Outputs
 
 
 class Figure(NamedTuple):
@@ -16,10 +19,15 @@ class Figure(NamedTuple):
     met: bool | None = None
 
 
+def claim(results: Path) -> OutputFile:
+    """Raises InvalidArgumentError if the file holds anything but results."""
+    results.parent.mkdir(parents=True, exist_ok=True)
+    return Outputs().claim("--results", results, Kind("file of results", _holds_results))
+
+
 def save(results: Path, part: str, figures: list[Figure]) -> None:
     saved = {"card": _card(), "date": str(datetime.date.today()), "figures": figures}
-    results.parent.mkdir(parents=True, exist_ok=True)
-    results.write_text(json.dumps(_load(results) | {part: saved}, indent=1))
+    claim(results).write(json.dumps(_load(results) | {part: saved}, indent=1).encode())
 
 
 def tabulate(results: Path, order: Iterable[str]) -> str:
@@ -43,5 +51,13 @@ def _card() -> str:
         return "no GPU"
 
 
+def _holds_results(file: BinaryIO) -> bool:
+    parts = json.load(file)
+    return isinstance(parts, dict) and all(
+        isinstance(part, dict) and set(part) == {"card", "date", "figures"}
+        for part in parts.values()
+    )
+
+
 def _load(results: Path) -> dict:
-    return json.loads(results.read_text()) if results.exists() else {}
+    return json.loads(results.read_text() or "{}") if results.is_file() else {}

@@ -18,6 +18,7 @@ from typing import BinaryIO, Literal, Self
 
 from gpuheap import _core
 from gpuheap.errors import Error, InvalidArgumentError
+from gpuheap.outputs import Outputs, for_another_process, marked, own_descriptor
 from gpuheap.sizes import Size, format_size, parse_size
 
 SMALLEST_CAP = 2**16
@@ -37,12 +38,18 @@ class WriterProcess:
         *,
         records: Literal["this process", "children"],
         observed: bool = False,
+        outputs: Outputs | None = None,
     ) -> None:
         cap = None if max_size is None else parse_size(max_size)
         if cap is not None and cap < SMALLEST_CAP:
             raise InvalidArgumentError(f"A trace needs at least {format_size(SMALLEST_CAP)}.")
-        trace = Path(path).absolute()
+        trace = for_another_process(path)
         main = trace if records == "this process" else _path_for_this_rank(trace)
+        option = "record" if records == "this process" else "-o"
+        (outputs or Outputs()).claim_traces(
+            option, Path(path), Path(path) if main == trace else main
+        )
+        self._made = None if os.path.lexists(main) else main
         claim = _claim(main)
         self.written: list[str] = []
         self.failed = False
@@ -70,7 +77,7 @@ class WriterProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=[lock, claim.fileno()],
+                pass_fds=[lock, claim.fileno(), *filter(None, [own_descriptor(main)])],
                 start_new_session=True,  # Out of reach of Ctrl-C, and of a launcher's kill.
                 env=_environment_without_gpuheap(),
             )
@@ -82,6 +89,12 @@ class WriterProcess:
         assert self._process.stdout is not None
         if not self._process.stdout.readline():
             raise Error("The process that writes the trace did not start. It has said why above.")
+
+    def abandon(self) -> None:
+        """For a job that never began, so that no empty trace takes the place of an earlier one."""
+        self._process.kill()
+        if self._made is not None:
+            self._made.unlink(missing_ok=True)
 
     def close(self) -> None:
         """Wait until all that was recorded is written."""
@@ -108,7 +121,7 @@ class WriterProcess:
 def _path_for_this_rank(trace: Path) -> Path:
     """A launcher may start one `gpuheap run` a rank, all with the same path."""
     rank = re.search(r"-rank([1-9]\d*)-pid\d+$", _core.process_label())
-    return trace if rank is None else trace.with_name(f"{trace.stem}.rank{rank[1]}{trace.suffix}")
+    return trace if rank is None else marked(trace, f".rank{rank[1]}")
 
 
 def _claim(trace: Path) -> BinaryIO:

@@ -70,6 +70,20 @@ def test_block_larger_than_any_device_does_not_fit(gpuheap, write):
     assert "does not fit at line 2" in result.stderr
 
 
+@pytest.mark.parametrize(("limit", "status"), [("141GiB", 0), ("1PiB", 0), ("99GiB", 1)])
+def test_host_driver_plays_a_device_as_large_as_the_limit(gpuheap, write, limit, status):
+    trace = write("trace.csv", f"id,lower,upper,size\na,0,1,{100 << 30}")
+    result = gpuheap("replay", "--limit", limit, trace)
+    assert result.returncode == status
+    assert ("peak live 100.0 GiB" in result.stdout) == (status == 0)
+
+
+def test_out_of_memory_is_explained_in_lines(gpuheap, write):
+    stderr = gpuheap("replay", "--limit", "128MiB", write("trace.csv", EVENTS)).stderr
+    assert "gpuheap: The device's 80.0 GiB:" in stderr.splitlines()
+    assert "\\n" not in stderr
+
+
 def test_bad_row_is_named_and_stays_text(refused, write):
     message = refused("replay", write("[red]\x1b.csv", EVENTS + "    free,\x1b[2J[/b],8,0"))
     assert r"[red]\x1b.csv, line 6: The block '\x1b[2J[/b]' was never allocated" in message

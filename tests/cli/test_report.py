@@ -76,7 +76,8 @@ def test_cut_file_gets_what_can_be_read(gpuheap):
     ("words", "cause"),
     [
         (["missing"], "missing: Cannot open the file"),
-        (["--json", "out.json", "notes.txt"], "not a recording"),
+        (["--json", "new.json", "notes.txt"], "not a recording"),
+        (["--json", "out.json", "job.gpuheap"], "--json would overwrite out.json"),
         (["--html", "job.gpuheap", "other.gpuheap"], "--html would overwrite job.gpuheap"),
         (["--html", "out", "--json", "out", "job.gpuheap"], "--json would overwrite out"),
         (["--html", "no/page.html", "job.gpuheap"], "Cannot write the page to no/page.html"),

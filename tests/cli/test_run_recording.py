@@ -148,7 +148,7 @@ def test_numpy_running_out_is_explained(gpuheap, write):
 
 
 def test_program_that_allocates_nothing_leaves_an_empty_trace(gpuheap, write):
-    Path("job.gpuheap").write_text("an older one")
+    gpuheap("run", "-o", "job.gpuheap", write("job.py", "import gpuheap; gpuheap.malloc(1)"))
     assert gpuheap("run", "-o", "job.gpuheap", write("job.py", "pass")).returncode == 0
     assert [row["op"] for row in rows_of("job.gpuheap")] == ["end"]
 

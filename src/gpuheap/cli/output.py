@@ -1,29 +1,30 @@
 """Where a command's result goes: text for people and, with --json, an object for programs."""
 
 import json
-import os
 import sys
-from pathlib import Path
-from typing import TextIO
 
 import gpuheap
-from gpuheap.cli.terminal import write_line
+from gpuheap.cli.terminal import say, write_line
 from gpuheap.cli.usage import Usage
-from gpuheap.errors import Error, InvalidArgumentError
-
-_STANDARD_OUTPUT = 1
+from gpuheap.errors import Error
+from gpuheap.output_kinds import JSON
+from gpuheap.outputs import OutputFile, Outputs
 
 
 class Output:
-    """Opens the JSON file at once, as a shell would, so that a bad path wastes no long run."""
+    """Make it before the work, and after the command's other files are claimed."""
 
-    def __init__(self, json_path: str | None, *, source: Path | None = None) -> None:
-        self._json_path = json_path
-        self._json_file = None if json_path is None else _open(json_path, source)
+    def __init__(self, json_path: str | None, outputs: Outputs) -> None:
+        self._json_file = None
+        if json_path == "-":
+            self._json_file = outputs.claim_standard_output("--json", JSON)
+        elif json_path is not None:
+            self._json_file = outputs.claim("--json", json_path, JSON)
+        self._outputs = outputs
 
     def show(self, text: str) -> None:
         try:
-            write_line(text, sys.stderr if self._json_path == "-" else sys.stdout)
+            write_line(text, sys.stderr if self._outputs.take_standard_output else sys.stdout)
         except OSError as error:
             # Python would flush the line again at exit, and complain a second time.
             sys.stdout = None
@@ -34,27 +35,11 @@ class Output:
     def write_json(self, driver: str, usage: Usage, **details: object) -> None:
         if self._json_file is None:
             return
+        # gpuheap/output_kinds.py knows an earlier result by these first keys.
         result = {"version": gpuheap.__version__, "driver": driver, **usage._asdict(), **details}
-        try:
-            with self._json_file as file:
-                file.write(json.dumps(result, indent=2) + "\n")
-        except BrokenPipeError:
-            pass
-        except OSError as error:
-            raise Error(f"Cannot write the JSON to {self._json_path}: {error.strerror}.") from None
+        deliver(self._json_file, f"{json.dumps(result, indent=2)}\n".encode())
 
 
-def _open(path: str, source: Path | None) -> TextIO:
-    try:
-        if path == "-":
-            return os.fdopen(os.dup(_STANDARD_OUTPUT), "w", encoding="utf-8")
-        refuse_to_overwrite("--json", Path(path), source)
-        return Path(path).open("w", encoding="utf-8")
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot write the JSON to {path}: {error.strerror}.") from None
-
-
-def refuse_to_overwrite(option: str, path: Path, source: Path | None) -> None:
-    # In `run --json train.py data.txt`, with FILE forgotten, the script is not the target.
-    if path.is_file() and (path.suffix == ".py" or (source and path.samefile(source))):
-        raise InvalidArgumentError(f"{option} would overwrite {path}. Give it a file of its own.")
+def deliver(file: OutputFile, content: bytes) -> None:
+    if (path := file.write(content)) != file.path:
+        say(f"Something else has written {file.path}, so the {file.kind.noun} is in {path}.")

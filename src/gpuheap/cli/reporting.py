@@ -1,9 +1,8 @@
 """From recordings to the terminal and to files, with one process's history in memory at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from gpuheap.analysis.findings import gravest_first
 from gpuheap.analysis.holders import Origins
@@ -11,14 +10,15 @@ from gpuheap.analysis.job import Job
 from gpuheap.analysis.loading import load
 from gpuheap.analysis.process import Process, explain
 from gpuheap.checking.verdict import Verdict
-from gpuheap.cli.output import Output
+from gpuheap.cli.output import Output, deliver
 from gpuheap.cli.terminal import say
 from gpuheap.cli.usage import Usage
-from gpuheap.errors import Error, InvalidArgumentError
+from gpuheap.errors import Error
+from gpuheap.output_kinds import PAGE, SNAPSHOT
+from gpuheap.outputs import OutputFile, Outputs
 from gpuheap.reports import json_fields, page, snapshot, terminal
 from gpuheap.reports.page.charts import BYTES_FOR_ALL_PROCESSES, Charts, charts_of
 from gpuheap.trace import TraceError, is_damage
-from gpuheap.trace.magic import is_recording
 from gpuheap.trace.recording import Recording
 
 
@@ -28,19 +28,29 @@ class Targets(NamedTuple):
     snapshot: Path | None
 
 
+class _Files(NamedTuple):
+    html: OutputFile | None
+    snapshot: OutputFile | None
+
+
 def report(paths: list[Path], targets: Targets, at_ns: int | None, top: int) -> None:
     paths = list(dict.fromkeys(paths))
-    _refuse_to_overwrite(targets, paths)
+    outputs = Outputs(paths)
+    files = _Files(
+        outputs.claim("--html", targets.html, PAGE) if targets.html else None,
+        outputs.claim("--snapshot", targets.snapshot, SNAPSHOT) if targets.snapshot else None,
+    )
+    output = Output(targets.json, outputs)
     processes, charts, unreadable = [], {}, []
     for path in paths:
         try:
-            process, charts[str(path)] = _examine(path, targets, at_ns, len(paths))
+            process, charts[str(path)] = _examine(path, files, at_ns, len(paths))
             processes.append(process)
         except TraceError as error:
             unreadable.append(error)
     # One rank that died before its first row must not hide what the others know.
     if processes:
-        _present(Job(processes), charts, targets, top)
+        _present(Job(processes), charts, files.html, output, top)
     for process in processes:
         if damage := next(filter(is_damage, process.problems), None):
             unreadable.append(TraceError(damage, path=process.path))
@@ -50,12 +60,12 @@ def report(paths: list[Path], targets: Targets, at_ns: int | None, top: int) -> 
         raise unreadable[-1]
 
 
-def write_page_of_check(paths: list[Path], html: Path, verdict: Verdict) -> None:
+def write_page_of_check(paths: list[Path], html: OutputFile, verdict: Verdict) -> None:
     """The report of the run, with the checker's findings among its own."""
-    targets = Targets(html, json=None, snapshot=None)
-    examined = {str(path): _examine(path, targets, None, len(paths)) for path in paths}
+    files = _Files(html, snapshot=None)
+    examined = {str(path): _examine(path, files, None, len(paths)) for path in paths}
     if not examined:
-        raise Error(f"Cannot write the page to {html}: the run could not be recorded.")
+        raise Error(f"Cannot write the page to {html.path}: the run could not be recorded.")
     job = Job([process for process, _ in examined.values()])
     job.findings = gravest_first([*verdict.findings, *job.findings])
     for process in job.processes.values():
@@ -63,65 +73,42 @@ def write_page_of_check(paths: list[Path], html: Path, verdict: Verdict) -> None
     _write_page(job, {path: charts for path, (_, charts) in examined.items()}, html)
 
 
-def _examine(path: Path, targets: Targets, at_ns: int | None, among: int) -> tuple[Process, Charts]:
+def _examine(path: Path, files: _Files, at_ns: int | None, among: int) -> tuple[Process, Charts]:
     with Recording(path) as recording:
         history = load(recording)
     origins = Origins(history)
     process = explain(history, origins, at_ns)
-    if targets.snapshot:
+    if files.snapshot:
         around = (process.chosen or process.peak).position
-        with _writing(targets.snapshot, "snapshot") as file:
-            exported = snapshot.write(history, process.refusals, around, file)
+        pickled = io.BytesIO()
+        exported = snapshot.write(history, process.refusals, around, pickled)
+        deliver(files.snapshot, pickled.getvalue())
         if exported < history.last_position:
             say(
                 f"The snapshot has the {exported:,} events around the "
                 f"{'chosen moment' if process.chosen else 'peak'}, of {history.last_position:,}."
             )
     budget = BYTES_FOR_ALL_PROCESSES // among
-    return process, charts_of(history, origins, process, budget) if targets.html else {}
+    return process, charts_of(history, origins, process, budget) if files.html else {}
 
 
-def _present(job: Job, charts: dict[str, Charts], targets: Targets, top: int) -> None:
-    output = Output(targets.json)
+def _present(
+    job: Job, charts: dict[str, Charts], html: OutputFile | None, output: Output, top: int
+) -> None:
     usage = Usage.total(
         Usage(process.allocations, process.peak_live_bytes, process.peak_held_bytes)
         for process in job.processes.values()
     )
     # The files come first, so that a reader who leaves early, such as `head`, costs none of them.
-    if targets.html:
-        _write_page(job, charts, targets.html)
+    if html:
+        _write_page(job, charts, html)
     # A recording does not say which blocks were stitched.
     output.write_json(job.driver, usage, stitched_allocations=None, **json_fields.job_fields(job))
     for line in terminal.job_lines(job, top):
         output.show(line)
 
 
-def _write_page(job: Job, charts: dict[str, Charts], html: Path) -> None:
+def _write_page(job: Job, charts: dict[str, Charts], html: OutputFile) -> None:
     if (plotly := page.find_plotly()) is None:
         say(page.WITHOUT_CHARTS)
-    text = page.render(job, charts, plotly)
-    with _writing(html, "page") as file:
-        file.write(text.encode("utf-8", "backslashreplace"))
-
-
-def _refuse_to_overwrite(targets: Targets, traces: list[Path]) -> None:
-    """In `report --html job.rank*.gpuheap`, with FILE forgotten, the first rank would be lost."""
-    taken = {trace.resolve() for trace in traces}
-    for option, target in targets._asdict().items():
-        if target not in (None, "-"):
-            path = Path(target)
-            is_script = path.suffix == ".py" and path.is_file()
-            if path.resolve() in taken or is_recording(path) or is_script:
-                raise InvalidArgumentError(
-                    f"--{option} would overwrite {path}. Give it a file of its own."
-                )
-            taken.add(path.resolve())
-
-
-@contextmanager
-def _writing(path: Path, what: str) -> Iterator[BinaryIO]:
-    try:
-        with path.open("wb") as file:
-            yield file
-    except OSError as error:
-        raise Error(f"Cannot write the {what} to {path}: {error.strerror}.") from None
+    deliver(html, page.render(job, charts, plotly).encode("utf-8", "backslashreplace"))

@@ -15,6 +15,12 @@ def say(message: str) -> None:
         sys.stderr = None
 
 
+def say_lines(text: str) -> None:
+    """For a text whose line breaks are gpuheap's own."""
+    for line in text.split("\n"):
+        say(line)
+
+
 def write_line(text: str, stream: TextIO | None) -> None:
     if stream is not None:
         encoding = stream.encoding or "utf-8"

@@ -20,14 +20,17 @@ from gpuheap.cli.options import (
     NoStitchOption,
     NumPyOption,
 )
-from gpuheap.cli.output import Output, refuse_to_overwrite
+from gpuheap.cli.output import Output
 from gpuheap.cli.program import summary
+from gpuheap.cli.program.inputs import outputs_beside
 from gpuheap.cli.program.launch import Launch
 from gpuheap.cli.program.supervisor import exit_like
 from gpuheap.cli.program.target import parse_target
 from gpuheap.cli.status import Status
 from gpuheap.cli.terminal import say
 from gpuheap.errors import InvalidArgumentError
+from gpuheap.output_kinds import PAGE
+from gpuheap.outputs import OutputFile
 from gpuheap.writer_process import WriterProcess
 
 
@@ -58,47 +61,36 @@ def check(
     TARGET is `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. Options come before it.
     Writes the findings to standard error. Exits with 1 for an error, else as the program did.
     """
-    target = parse_target(context.args)
+    command = parse_target(context.args)
     mode = parse_mode(str(Mode(precise, guard, guard_before)))
     rules = [parse_rule(text) for text in suppress or []]
     if no_stitch and (guard or guard_before):
         raise InvalidArgumentError("A guard is made of pages, and --no-stitch does without them.")
-    launch = Launch(target, driver=driver, limit=limit, no_stitch=no_stitch, numpy=numpy)
-    if html is not None:
-        _claim_page(html, target.script, json)
-    output = Output(json, source=target.script)
+    launch = Launch(command, driver=driver, limit=limit, no_stitch=no_stitch, numpy=numpy)
+    outputs = outputs_beside(command)
+    page = None if html is None else outputs.claim("--html", html, PAGE)
+    output = Output(json, outputs)
 
     with ExitStack() as cleanup:
         writer = None
-        if html is not None:
+        if page is not None:
             folder = cleanup.enter_context(TemporaryDirectory(prefix="gpuheap-check-"))
             writer = WriterProcess(Path(folder, "run.gpuheap"), None, records="children")
         outcome = launch.run({settings.CHECK_VARIABLE: str(mode)}, writer)
         traces, outcome = outcome.traces, outcome._replace(traces=[])
-        verdict = judge(outcome.log.evidence, target.command, rules, outcome.log.notes)
+        verdict = judge(outcome.log.evidence, command, rules, outcome.log.notes)
         summary.tell(outcome)
         for line in verdict.lines():
             say(line)
         summary.write_json(outcome, output, observed=False, mode=str(mode), **verdict.as_json())
-        if html is not None:
-            _write_page(html, traces, verdict)
+        if page is not None:
+            _write_page(page, traces, verdict)
     if any(finding.severity == "error" for finding in verdict.findings):
         sys.exit(Status.FOUND_ERRORS)
     exit_like(outcome.returncode)
 
 
-def _claim_page(html: Path, script: Path | None, json: str | None) -> None:
-    """A bad path must not waste a long run."""
-    refuse_to_overwrite("--html", html, script)
-    if json is not None and html.resolve() == Path(json).resolve():
-        raise InvalidArgumentError(f"--html and --json both name {html}.")
-    try:
-        html.write_bytes(b"")
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot write the page to {html}: {error.strerror}.") from None
-
-
-def _write_page(html: Path, traces: list[str], verdict: Verdict) -> None:
+def _write_page(page: OutputFile, traces: list[str], verdict: Verdict) -> None:
     from gpuheap.cli import reporting  # Late, since it imports NumPy and Arrow.
 
-    reporting.write_page_of_check(list(map(Path, traces)), html, verdict)
+    reporting.write_page_of_check(list(map(Path, traces)), page, verdict)

@@ -7,6 +7,7 @@ from gpuheap.cli.driver_choice import choose_driver, requested_driver
 from gpuheap.cli.options import DriverOption, JsonOption
 from gpuheap.cli.output import Output
 from gpuheap.cli.status import Status
+from gpuheap.outputs import Outputs
 
 
 def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
@@ -15,14 +16,17 @@ def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
     Having no GPU or no PyTorch is no failure. Exits with 3 if the heap's self-test fails.
     """
     choice = choose_driver(requested_driver(driver))
-    output = Output(json)
+    output = Output(json, Outputs())
     choice.announce()
     done: list[checks.Check] = []
 
     # Each is shown as it ends, since building the PyTorch bridge takes a while.
     def show(*results: checks.Check) -> None:
         for check in results:
-            output.show(f"{check.status:<8} {check.name:<12} {check.message}")
+            first, *rest = check.message.split("\n")
+            output.show(f"{check.status:<8} {check.name:<12} {first}")
+            for line in rest:
+                output.show(f"{'':<21} {line}")
             done.append(check)
 
     show(checks.check_python(), checks.check_environment())

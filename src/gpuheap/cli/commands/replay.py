@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 import gpuheap
-from gpuheap import settings, trace
+from gpuheap import drivers, settings, trace
 from gpuheap.cli.driver_choice import choose_driver, requested_driver
 from gpuheap.cli.options import DriverOption, JsonOption, LimitOption, NoStitchOption
 from gpuheap.cli.output import Output
 from gpuheap.cli.progress import with_progress
 from gpuheap.cli.status import Status
-from gpuheap.cli.terminal import say
+from gpuheap.cli.terminal import say, say_lines
 from gpuheap.cli.usage import Usage
+from gpuheap.outputs import Outputs
+from gpuheap.sizes import parse_limit
 
 
 def replay(
@@ -40,9 +42,10 @@ def replay(
         limit = os.environ.get(settings.LIMIT_VARIABLE) or None
     with (
         trace.open_trace(path) as source,
+        drivers.host_device_of_at_least(parse_limit(limit).nbytes or 0),
         gpuheap.Heap(limit=limit, driver=choice.name, stitch=False if no_stitch else None) as heap,
     ):
-        output = Output(json, source=path)
+        output = Output(json, Outputs([path]))
         choice.announce()
         fits = _play(source, heap)
         if problem := source.problem():
@@ -66,9 +69,9 @@ def _play(source: trace.Trace, heap: gpuheap.Heap) -> bool:
     except trace.TraceError:
         raise
     except gpuheap.OutOfMemoryError as error:
-        say(str(error))
+        say_lines(str(error))
         return False
     except gpuheap.Error as error:
-        say(f"The heap failed: {error}")
+        say_lines(f"The heap failed: {error}")
         raise typer.Exit(Status.HEAP_FAILED) from None
     return True

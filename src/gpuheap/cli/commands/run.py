@@ -1,7 +1,5 @@
 """`gpuheap run`: run an unchanged program on the heap."""
 
-from pathlib import Path
-
 import typer
 
 from gpuheap import settings
@@ -17,8 +15,9 @@ from gpuheap.cli.options import (
     TraceOption,
     UnpooledOption,
 )
-from gpuheap.cli.output import Output, refuse_to_overwrite
+from gpuheap.cli.output import Output
 from gpuheap.cli.program import summary
+from gpuheap.cli.program.inputs import outputs_beside
 from gpuheap.cli.program.launch import Launch
 from gpuheap.cli.program.supervisor import exit_like
 from gpuheap.cli.program.target import parse_target
@@ -44,7 +43,7 @@ def run(
     TARGET is `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. Options come before it.
     Writes a summary to standard error, and exits as the program did.
     """
-    target = parse_target(context.args)
+    command = parse_target(context.args)
     if max_trace_size is not None and trace is None:
         raise InvalidArgumentError("--max-trace-size needs -o TRACE.")
     if unpooled and no_reuse:
@@ -59,15 +58,16 @@ def run(
         raise InvalidArgumentError(
             f"--{bypass} takes each block from the driver, so --limit and --numpy cannot act."
         )
-    if trace is not None:
-        refuse_to_overwrite("-o", Path(trace), target.script)
     launch = Launch(
-        target, driver=driver, limit=limit, no_stitch=no_stitch or bool(bypass), numpy=numpy
+        command, driver=driver, limit=limit, no_stitch=no_stitch or bool(bypass), numpy=numpy
     )
-    output = Output(json, source=target.script)
+    outputs = outputs_beside(command)
+    output = Output(json, outputs)
     writer = None
     if trace is not None:
-        writer = WriterProcess(trace, max_trace_size, records="children", observed=observe)
+        writer = WriterProcess(
+            trace, max_trace_size, records="children", observed=observe, outputs=outputs
+        )
     variables = {
         settings.OBSERVE_VARIABLE: "1" if observe else None,
         settings.UNPOOLED_VARIABLE: bypass,

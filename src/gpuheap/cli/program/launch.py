@@ -14,8 +14,8 @@ from gpuheap.cli.driver_choice import (
 )
 from gpuheap.cli.program.environment import program_environment
 from gpuheap.cli.program.supervisor import supervise
-from gpuheap.cli.program.target import Target
 from gpuheap.cli.terminal import say
+from gpuheap.errors import InvalidArgumentError
 from gpuheap.sizes import parse_limit
 from gpuheap.writer_process import WRITER_FAILED, WriterProcess
 
@@ -31,10 +31,16 @@ class Launch:
     """Making one refuses wrong options, before any file is touched."""
 
     def __init__(
-        self, target: Target, *, driver: str | None, limit: str | None, no_stitch: bool, numpy: bool
+        self,
+        command: list[str],
+        *,
+        driver: str | None,
+        limit: str | None,
+        no_stitch: bool,
+        numpy: bool,
     ) -> None:
         parse_limit(limit)
-        self._target = target
+        self._command = command
         self._choice = _choose_before_run(requested_driver(driver))
         self._variables = {
             settings.DRIVER_VARIABLE: driver,
@@ -55,7 +61,12 @@ class Launch:
                 settings.RECORDING_VARIABLE: writer.folder if writer else None,
             }
             environment = program_environment(self._variables | variables | folders)
-            returncode = supervise(self._target.command, environment)
+            try:
+                returncode = supervise(self._command, environment)
+            except InvalidArgumentError:  # The program did not start.
+                if writer:
+                    writer.abandon()
+                raise
             log = runlog.read(Path(directory))
         if writer and writer.failed:
             say(WRITER_FAILED)

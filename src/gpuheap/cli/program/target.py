@@ -5,18 +5,11 @@ import shutil
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from pathlib import Path
-from typing import NamedTuple
 
 from gpuheap.errors import InvalidArgumentError
 
 
-class Target(NamedTuple):
-    command: list[str]
-    script: Path | None = None
-
-
-def parse_target(words: list[str]) -> Target:
+def parse_target(words: list[str]) -> list[str]:
     """Raise InvalidArgumentError if there is plainly nothing to run."""
     match words:
         case [] | ["--"] | ["-m"]:
@@ -25,15 +18,14 @@ def parse_target(words: list[str]) -> Target:
             )
         case ["--", program, *_]:
             _check_program(program)
-            return Target(words[1:])
+            return words[1:]
         case ["-m", module, *_]:
             _check_module(module)
         case [joined, *_] if joined.startswith("-m"):
             _check_module(joined.removeprefix("-m"))
         case [script, *_]:
             _check_script(script)
-            return Target([sys.executable, *words], Path(script))
-    return Target([sys.executable, *words])
+    return [sys.executable, *words]
 
 
 def _check_script(script: str) -> None:

@@ -1,6 +1,7 @@
 """Serving every ring that appears in a folder."""
 
 import contextlib
+import itertools
 import os
 import socket
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gpuheap
+from gpuheap.output_kinds import TRACE
+from gpuheap.outputs import first_free, is_foreign, marked, numbered
 from gpuheap.trace.schema import Header, Op
 from gpuheap.trace.writing.batches import Batcher
 from gpuheap.trace.writing.ring import Ring, end_row
@@ -37,6 +40,7 @@ class Service:
         self.problems: list[str] = []
         self._orders = orders
         self._main = Path(orders.main_path)
+        self._main_is_written = False
         self._recordings: dict[Path, _Recording] = {}
         self._header = Header(gpuheap.__version__, started=orders.started, observed=orders.observed)
 
@@ -58,9 +62,9 @@ class Service:
 
     def finish(self) -> None:
         self.serve(last_time=True)
-        if str(self._main) not in self.written and not self.problems:
+        if not self._main_is_written and not self.problems:
             header = self._header._replace(host=socket.gethostname())
-            if file := self._open(self._main, header):
+            if file := self._open(self._path_of_main(), header):
                 with contextlib.suppress(OSError):  # It only tells that nothing was killed.
                     for batch in Batcher(self._orders.origin_ns).batches(end_row()):
                         file.write(batch)
@@ -79,13 +83,23 @@ class Service:
     def _path_for(self, ring: Ring) -> Path:
         orders, base, main = self._orders, Path(self._orders.path), str(self._main)
         is_main = orders.starter == (ring.pid if orders.records_starter else ring.parent_pid)
-        if is_main and main not in self.written:
-            return self._main
+        if is_main and not self._main_is_written:
+            return self._path_of_main()
         rank = "" if ring.rank is None else f".rank{ring.rank}"
-        marks = [rank] * bool(rank) + [f"{rank}.pid{ring.pid}"]
-        marks.append(f"{marks[-1]}.{len(self.written)}")  # Ids are reused, and kept over an exec.
-        paths = (base.with_name(f"{base.stem}{mark}{base.suffix}") for mark in marks)
-        return next(path for path in paths if str(path) not in [main, *self.written])
+        # Numbers follow, since ids are reused, and kept over an exec.
+        by_pid = numbered(base, f"{rank}.pid{ring.pid}")
+        paths = itertools.chain([marked(base, rank)] * bool(rank), by_pid)
+        return first_free(paths, TRACE, used=[main, *self.written])
+
+    def _path_of_main(self) -> Path:
+        self._main_is_written = True
+        if not is_foreign(self._main, TRACE):
+            return self._main
+        path = first_free(numbered(self._main), TRACE)
+        self._complain(
+            f"Something else has written {str(self._main)!r}, so the trace is in {str(path)!r}."
+        )
+        return path
 
     def _open(self, path: Path, header: Header) -> TraceFile | None:
         try:
@@ -98,7 +112,11 @@ class Service:
 
     def _give_up(self, path: Path, error: OSError) -> None:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        problem = f"The recording to {str(path)!r} stopped early: {cause}. The program goes on."
+        self._complain(
+            f"The recording to {str(path)!r} stopped early: {cause}. The program goes on."
+        )
+
+    def _complain(self, problem: str) -> None:
         self.problems.append(problem)
         with contextlib.suppress(OSError):  # It may be on the same disk.
             print(f"gpuheap: {problem}", file=sys.stderr, flush=True)

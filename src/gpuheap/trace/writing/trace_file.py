@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow
 
+from gpuheap import outputs
 from gpuheap.trace.schema import Header, schema_with
 from gpuheap.trace.writing.capping import Start
 
@@ -57,7 +58,7 @@ class TraceFile:
     def _drop_old_events(self, bytes_to_keep: int) -> Generator[int, None, None]:
         """Yield the bytes of each small step. The job would stall if a large file took one."""
         target = self.path.resolve()
-        successor = target.with_name(f".{target.name}.new")
+        successor = outputs.temporary_beside(target)
         start, cut = Start(self._header), self._stream.size - bytes_to_keep
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(successor.unlink, missing_ok=True)
@@ -81,7 +82,7 @@ class TraceFile:
 class _Stream:
     def __init__(self, path: Path, header: Header) -> None:
         self.size = 0
-        self._file = path.open("wb", buffering=0)
+        self._file = outputs.open_trace(path)
         with contextlib.suppress(OSError):  # It warns off other recordings, where locks exist.
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._encoded = io.BytesIO()
