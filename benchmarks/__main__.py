@@ -20,6 +20,7 @@ from benchmarks import (
     replays,
     report_speed,
     scale,
+    sharing,
 )
 
 PARTS = {
@@ -31,6 +32,7 @@ PARTS = {
     "largest_batch": largest_batch.measure,
     "copies": copies.measure,
     "pinned": pinned.measure,
+    "sharing": sharing.measure,
     "kernel_speed": kernel_speed.measure,
     "kernel_pressure": kernel_pressure.measure,
     "checker_corpus": checker_corpus.measure,

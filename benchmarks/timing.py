@@ -7,9 +7,9 @@ from collections.abc import Callable
 ROUNDS = 9
 
 
-def medians(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
+def medians(timers: dict[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, float]:
     """Run the timers in rotation. The first round only warms up."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + ROUNDS)]
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + count)]
     return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}
 
 

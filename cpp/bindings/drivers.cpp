@@ -73,7 +73,7 @@ void bind_stream_calls(nb::class_<Driver>& driver_class) {
 }  // namespace
 
 void bind_drivers(nb::module_& module) {
-  nb::class_<Page>(module, "Page").def_ro("size", &Page::size);
+  nb::class_<Page>(module, "Page").def_ro("size", &Page::size).def_ro("serial", &Page::serial);
   nb::class_<Fence>(module, "Fence").def("passed", &Fence::passed);
   nb::class_<CaptureWatch>(module, "CaptureWatch")
       .def("capturing", &CaptureWatch::capturing)

@@ -1,12 +1,14 @@
-// What gpuheap/views.py needs to hand memory to another library.
+// What views.py needs to hand memory to another library, and sharing.py to another process.
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/allocation.hpp"
 #include "bindings/arguments.hpp"
 #include "transfer/ordering.hpp"
+#include "transfer/page_server.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -58,6 +60,12 @@ void bind_exports(nb::module_& module) {
       .def("lend_to", &lend_to, "stream"_a.none())
       .def("lend_to_any_stream", &lend_to_any_stream)
       .def("as_tensor", &as_tensor);
+  nb::class_<PageServer>(module, "PageServer")
+      .def_static("start", &PageServer::start, nb::rv_policy::reference)
+      .def("add", [](PageServer& self, std::uint64_t key, const HeapHandle& heap) {
+        const Waiting waiting;  // For an answer that is under way.
+        self.add(key, heap.heap);
+      });
 }
 
 }  // namespace gpuheap::bindings

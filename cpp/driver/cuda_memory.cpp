@@ -128,15 +128,15 @@ void CudaDriver::unmap(Span pages) {
 }
 
 void CudaDriver::allow_peer(int peer) {
-  const CudaScope scope(context());
   const std::lock_guard guard(mappings_mutex_);
+  if (std::ranges::any_of(access_, [&](auto& known) { return known.location.id == peer; })) return;
   const CUmemAccessDesc access = full_access(peer);
+  // A device that has nothing mapped may never be used, and so must not be given a context.
   for (const auto& [address, size] : mappings_) {
+    const CudaScope scope(context());
     GPUHEAP_CUDA(cuMemSetAccess, address, size, &access, 1);
   }
-  if (std::ranges::none_of(access_, [&](auto& known) { return known.location.id == peer; })) {
-    access_.push_back(access);
-  }
+  access_.push_back(access);
 }
 
 ExportedPage CudaDriver::export_page(Page page) {

@@ -38,6 +38,7 @@ inline constexpr CaptureId kNoCapture = 0;
 struct Page {
   std::uint64_t handle = 0;
   std::size_t size = 0;
+  std::uint64_t serial = 0;  // A heap numbers its pages, because the driver reuses handles.
 };
 
 // A page on its way to another process. Whoever holds this closes the descriptor.

@@ -89,13 +89,16 @@ bool Heap::used_on(Address address, const StreamRef& stream) {
   return true;
 }
 
-BlockPages Heap::find_pages(Address address) {
+BlockPages Heap::find_pages(Address address,
+                            const std::function<void(std::span<const Page>)>& use) {
   if (!stitching_) throw Error("A heap of plain segments has no pages to export.");
   const std::lock_guard guard(lock_);
   const Allocator& allocator = open_allocator();
   const Block* block = find_live(address);
   if (block == nullptr) throw_no_block(address);
-  return pages_of(allocator, *block, address);
+  BlockPages found = pages_of(allocator, *block, address);
+  if (use) use(found.pages);
+  return found;
 }
 
 std::optional<Span> Heap::find_segment(Address address) {

@@ -82,7 +82,9 @@ class Heap {
   void unreserve_private(Span range);
 
   // Needs stitching: segments have no pages. They stay valid while the block is live.
-  BlockPages find_pages(Address address);
+  // `use` runs under the lock, so that no other thread can release them meanwhile.
+  BlockPages find_pages(Address address,
+                        const std::function<void(std::span<const Page>)>& use = nullptr);
   // See `segment_of`. Empty if the address is no live block.
   std::optional<Span> find_segment(Address address);
 

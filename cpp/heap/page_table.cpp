@@ -1,8 +1,15 @@
 #include "heap/page_table.hpp"
 
+#include <atomic>
+
 #include "base/error.hpp"
 
 namespace gpuheap {
+namespace {
+
+std::atomic<std::uint64_t> last_serial{0};  // One count serves all the heaps of the process.
+
+}  // namespace
 
 bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
   // Finding out page by page would take, for a moment, all that other processes have left.
@@ -18,7 +25,7 @@ bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
     const Address boundary = std::min(round_down(at, page_size) + page_size, span.end);
     const std::optional<Page> page = driver_.create_page(boundary - at);
     if (!page) return false;
-    created.push_back(*page);
+    created.push_back({page->handle, page->size, ++last_serial});
   }
   driver_.map(span.begin, created);
   release_all.dismiss();

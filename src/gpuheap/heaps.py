@@ -96,6 +96,7 @@ class _SharedHeap(Heap):
 
 _by_key: weakref.WeakValueDictionary[int, Heap] = weakref.WeakValueDictionary()
 _shared: dict[tuple[str, int], Heap] = {}
+before_gpu_heap: list[Callable[[], None]] = []  # They may still change the settings.
 
 
 def heap(device: int = 0, *, driver: str | None = None) -> Heap:
@@ -103,6 +104,8 @@ def heap(device: int = 0, *, driver: str | None = None) -> Heap:
     opened = drivers.open_device(driver, device)
     key = opened.name, device
     if key not in _shared:
+        for prepare in before_gpu_heap if opened.name == "cuda" else ():
+            prepare()
         configure_shared_heaps(settings.current())
         # Of two threads that get here at once, both return the first one's.
         first = _shared.setdefault(key, _SharedHeap(opened))

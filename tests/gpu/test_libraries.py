@@ -97,3 +97,8 @@ def test_jax_takes_little_at_first_and_gives_its_pool_back():
     taken_at_start, fits = on_heap("together.jax_gives_way")
     assert taken_at_start < 0.05
     assert fits
+
+
+def test_child_that_is_not_on_the_heap_opens_numbas_handles():
+    plain = in_thread(lambda: run_plain("with_numba.sends_arrays"))
+    assert run_plain("with_numba.sends_arrays_after_install").result == plain.result().result

@@ -63,6 +63,23 @@ def test_unprivileged_child_sees_and_changes_a_sent_tensor(receiver, options):  
     }
 
 
+def test_strict_receiver_opens_every_kind_of_tensor_while_the_sender_holds_the_gil():
+    program = "sending.sends_every_kind_of_tensor"
+    plain = in_thread(lambda: run_plain(program, "never"))
+    installed_late = in_thread(lambda: run_plain(program, "late"))
+    assert on_heap(program, "never") == installed_late.result().result == plain.result().result
+
+
+def test_received_tensor_outlives_its_sender():
+    assert on_heap("sending.outlives_the_sender") == [1000, 1000, 0]
+
+
+def test_nccl_gets_plain_segments_if_the_user_wants_it_to_register():
+    finished = run("training.nccl", NCCL_GRAPH_REGISTER="1")
+    assert "plain segments, as with --no-stitch. NCCL_GRAPH_REGISTER" in finished.stderr
+    assert finished.summary["stitched_allocations"] == 0 < finished.summary["allocations"]
+
+
 def test_fixed_shape_loop_makes_no_mapping_call_after_warm_up():
     calls = on_heap("training.mapping_calls_of_a_fixed_loop")
     assert 0 < calls[3] == calls[-1]

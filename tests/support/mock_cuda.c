@@ -1,13 +1,14 @@
-/* A libcuda with three devices and no memory, of which the first two are peers. It remembers which
- * device may use which mapped page, and prints the copies between devices. mock_driver.py defines
- * every other call to do nothing, and to return `mockStatus`. */
+/* A libcuda with three devices and no memory, of which the first two are peers, or all three if
+ * MOCK_ALL_PEERS is set. It remembers which device may use which mapped page, and prints the copies
+ * between devices. mock_driver.py defines every other call to do nothing, and to return
+ * `mockStatus`. */
 
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { kDevices = 3, kMostPages = 4096, kDeviceMemory = 2 };
+enum { kDevices = 3, kMostPages = 4096, kDeviceMemory = 2, kNotInitialised = 3 };
 
 struct Access {
   int kind, device, flags;
@@ -30,6 +31,7 @@ static struct Page {
   unsigned devices;
 } pages[kMostPages];
 static int page_count;
+static int initialised;
 static int has_context[kDevices];
 static uint64_t next_address = 1ULL << 40;
 static uintptr_t last_stream = 2;
@@ -41,6 +43,19 @@ int mockMayUse(int device, uint64_t address) {
     if (pages[i].begin <= address && address < pages[i].end) return pages[i].devices >> device & 1;
   }
   return 0;
+}
+
+/* Whether `cudaMemcpyAsync` can take this end of a copy, by the table in PyTorch's allocator. */
+int mockMayCopy(int device, uint64_t address) {
+  for (int i = 0; i < page_count; ++i) {
+    if (pages[i].begin <= address && address < pages[i].end) return mockMayUse(device, address);
+  }
+  return 1;
+}
+
+int cuInit(void) {
+  initialised = 1;
+  return mockStatus;
 }
 
 int cuMemMap(uint64_t address, size_t size) {
@@ -106,9 +121,14 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
   ANSWER(active, has_context[device]);
 }
-int cuDeviceCanAccessPeer(int* can, int reader, int owner) { ANSWER(can, reader + owner == 1); }
+int cuDeviceCanAccessPeer(int* can, int reader, int owner) {
+  ANSWER(can, getenv("MOCK_ALL_PEERS") ? reader != owner : reader + owner == 1);
+}
 int cuDriverGetVersion(int* version) { ANSWER(version, 13000); }
-int cuDeviceGetCount(int* count) { ANSWER(count, kDevices); }
+int cuDeviceGetCount(int* count) {
+  if (!initialised) return kNotInitialised;
+  ANSWER(count, kDevices);
+}
 int cuDeviceGet(int* device, int number) { ANSWER(device, number); }
 int cuDeviceGetAttribute(int* supported) { ANSWER(supported, 1); }
 int cuDeviceTotalMem_v2(size_t* bytes) { ANSWER(bytes, 1ULL << 33); }

@@ -46,7 +46,7 @@ def test_sender_gives_no_page_to_another_user_who_has_the_ticket(ticket):
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.connect(ticket.socket_name)
     try:
-        connection.send(json.dumps([*ticket, 0]).encode())
+        connection.send(sharing._REQUEST.pack(ticket.secret.encode(), *ticket[2:4], 0, 1))
         print(len(socket.recv_fds(connection, 1 << 16, 64)[1]))
     except ConnectionError:
         print(0)

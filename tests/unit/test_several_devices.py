@@ -1,7 +1,5 @@
 """Several devices: of the host driver, and of a mock of NVIDIA's."""
 
-import json
-
 from gpuheap import _core
 from support import MiB
 from support.mock_driver import mock_cuda
@@ -39,27 +37,6 @@ def test_block_is_not_reused_while_a_stream_of_another_device_reads_it(host, mon
         address = buffer.ptr
         buffer.used_on(reader)
     assert abs(heap.alloc(8 * MiB).ptr - address) >= 8 * MiB
-
-
-def test_peers_reach_earlier_later_and_stitched_pages_and_others_do_not(tmp_path):
-    program = """
-        import ctypes, json
-        from gpuheap.adapters.devices import open_heap
-
-        def users(buffer):
-            may_use = ctypes.CDLL("libcuda.so.1").mockMayUse
-            ends = [ctypes.c_uint64(buffer.ptr + offset) for offset in (0, buffer.nbytes - 1)]
-            return [device for device in range(3) if all(may_use(device, end) for end in ends)]
-
-        earlier = open_heap(0).alloc("8MiB")
-        alone = users(earlier)
-        of_peer, of_stranger = open_heap(1).alloc("8MiB"), open_heap(2).alloc("8MiB")
-        later = [open_heap(0).alloc("8MiB") for _ in range(4)][1::2]
-        stitched = open_heap(0).alloc("16MiB")
-        assert open_heap(0).stats().stitched_allocations == 1
-        print(json.dumps([alone, *map(users, [earlier, later[1], stitched, of_peer, of_stranger])]))
-    """
-    assert json.loads(output_of(program, **mock_cuda(tmp_path))) == [[0], *[[0, 1]] * 4, [2]]
 
 
 def test_copy_between_devices_gives_each_end_its_context_and_pitch(tmp_path):

@@ -7,6 +7,7 @@ import warnings
 from typing import NamedTuple
 
 from gpuheap import runlog, settings
+from gpuheap.adapters import nccl
 from gpuheap.adapters.import_hook import after_import
 from gpuheap.errors import Error, FallbackWarning
 
@@ -30,9 +31,12 @@ _NUMPY = Library("NumPy", "numpy")
 
 def install() -> None:
     """Hook every library that can be, and then raise for those that cannot."""
+    current = settings.current()
+    if current.stitch and current.driver != "host" and not settings.observing():
+        nccl.set_safe_default()
     failures = []
     chosen = _OBSERVABLE if settings.observing() else GPU_LIBRARIES
-    for library in [*chosen, *([_NUMPY] if settings.current().numpy else [])]:
+    for library in [*chosen, *([_NUMPY] if current.numpy else [])]:
         if sys.modules.get(library.module) is None:
             after_import(library.module, functools.partial(_attach_or_warn, library))
             continue

@@ -7,7 +7,7 @@ from typing import Any
 from cuda.core import Buffer, Device, MemoryResource
 
 from gpuheap import _core
-from gpuheap.adapters import devices
+from gpuheap.adapters import devices, paging
 from gpuheap.sizes import parse_size
 
 # Earlier releases free a dropped buffer on the default stream, whichever it was allocated on.
@@ -51,6 +51,7 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
 def attach() -> None:
     if not devices.expect_gpu():
         return
+    paging.expect_peers()
     original = Device.memory_resource
     Device._memory_resource  # noqa: B018 - Fail now, not in the program, if it has been renamed.
 

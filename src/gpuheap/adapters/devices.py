@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 
-from gpuheap import _core, adapters, drivers, heaps, settings
+from gpuheap import _core, drivers, heaps, settings
 from gpuheap.adapters import libcuda
 from gpuheap.errors import Error
 
@@ -21,27 +21,13 @@ def expect_gpu() -> bool:
 @functools.cache
 def open_heap(device: int) -> heaps.Heap:
     """Return a device's shared heap, for a library that is about to allocate there."""
-    heap = heaps.heap(device, driver="cuda")
-    # Libraries enable peer access behind gpuheap's back, with a call that leaves out mapped pages.
-    # Each peer makes mapping slower, so those that the process does not use are left out.
-    for peer in set(libcuda.devices_in_use()) - {device}:
-        _allow_access(reader=peer, owner=device)
-        _allow_access(reader=device, owner=peer)
-    return heap
+    return heaps.heap(device, driver="cuda")
 
 
 @functools.cache
 def trim_default_pools_under_pressure() -> None:
     """For libraries that draw on the driver's own stream-ordered pools."""
     _core.add_pressure_callback(_trim_default_pools)
-
-
-def _allow_access(*, reader: int, owner: int) -> None:
-    try:
-        if libcuda.can_reach(reader, owner):
-            drivers.open_device("cuda", owner).allow_peer(reader)
-    except Error as error:
-        adapters.warn(f"Kernels on device {reader} cannot use the heap of device {owner}. {error}")
 
 
 def _trim_default_pools(_heap_key: int, _nbytes: int) -> None:

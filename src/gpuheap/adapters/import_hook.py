@@ -15,6 +15,14 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Finder)
 
 
+def once_imported(name: str, action: Callable[[], None]) -> None:
+    """Run it now or after the import, unless an adapter is already waiting for that module."""
+    if name in sys.modules:
+        action()
+    elif name not in _actions:
+        after_import(name, action)
+
+
 class _Finder:
     """Finds nothing itself, and changes only the loader in what the other finders return."""
 

@@ -1,5 +1,10 @@
+import ctypes
+import io
 import os
+import pickle
+import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import torch
 from gpu.programs.common import raw, scatter_free_memory, stall
@@ -61,3 +66,72 @@ def sends_tensors(receiver):
     raw(512 * MiB)
     seen["still allocated"] = torch.cuda.memory_allocated() - kept
     return seen | {"exit": child.exitcode, "survivors": len(survivors)}
+
+
+class OnlyTorch(pickle.Unpickler):
+    """As strict as the unpicklers that inference servers use for new weights."""
+
+    def find_class(self, module, name):
+        assert module.partition(".")[0] in ("torch", "builtins", "collections"), module
+        return super().find_class(module, name)
+
+
+def serve():
+    """A process that is no child of `multiprocessing`, and is not on the heap."""
+    tensors = OnlyTorch(io.BytesIO(bytes.fromhex(input()))).load()
+    sums = [tensor.sum().item() for tensor in tensors]
+    for tensor in tensors:
+        tensor.add_(1)
+    torch.cuda.synchronize()
+    same_storage = tensors[0].data_ptr() + 4 == tensors[-1].data_ptr()
+    try:
+        tensors[0].untyped_storage()._share_cuda_()
+    except RuntimeError as error:
+        refusal = str(error)[:50]
+    return [sums, same_storage, refusal]
+
+
+def sends_every_kind_of_tensor(when):
+    """The sender holds the GIL for as long as the receiver runs."""
+    early = torch.ones(100, device="cuda")
+    if when == "late":
+        import gpuheap
+
+        gpuheap.install()
+    graph = torch.cuda.CUDAGraph()
+    early + early  # Its kernel is loaded before the capture.
+    with torch.cuda.graph(graph):
+        of_graph = early + early
+    graph.replay()
+    ordinary = [torch.full([count], 3.0, device="cuda") for count in (100, 200, MiB)]
+    tensors = [*ordinary, early, of_graph, torch.ones(0, device="cuda"), ordinary[0][1:]]
+    pickled = bytes(ForkingPickler.dumps(tensors))
+
+    command = [sys.executable, "-m", "gpu.programs", "sending.serve"]
+    unhooked = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=unhooked, **pipes) as receiver:
+        print(pickled.hex(), file=receiver.stdin, flush=True)
+        ctypes.PyDLL(None).waitpid(receiver.pid, None, 0)  # PyDLL keeps the GIL.
+        seen = receiver.stdout.read().rpartition("RESULT ")[2]
+    assert seen, "The receiver failed."
+    handle = ordinary[1].untyped_storage()._share_cuda_()[1]
+    return [seen, [tensor.sum().item() for tensor in tensors], type(handle).__name__]
+
+
+def send_and_exit(pipe):
+    pipe.send(torch.ones(1000, device="cuda"))
+    pipe.recv()
+
+
+def outlives_the_sender():
+    context = torch.multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    sender = context.Process(target=send_and_exit, args=(there,))
+    sender.start()
+    there.close()
+    tensor = here.recv()
+    before = tensor.sum().item()
+    here.send("opened")
+    sender.join(60)
+    return [before, tensor.sum().item(), sender.exitcode]

@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -100,6 +101,15 @@ def sends_arrays():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         seen = list(child.map(_double, [array[10:].get_ipc_handle() for array in arrays]))
     return [len(holes), seen, [int(array.copy_to_host().sum()) for array in arrays]]
+
+
+def sends_arrays_after_install():
+    """The child is not on the heap."""
+    import gpuheap
+
+    gpuheap.install()
+    assert b"gpuheap.adapters" not in pickle.dumps(raw(100).get_ipc_handle())
+    return sends_arrays()
 
 
 def installs_late():

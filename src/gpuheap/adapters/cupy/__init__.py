@@ -6,7 +6,7 @@ import functools
 import cupy
 
 from gpuheap import adapters, settings
-from gpuheap.adapters import devices, libcuda
+from gpuheap.adapters import devices, libcuda, paging
 from gpuheap.errors import Error
 
 
@@ -27,6 +27,7 @@ def attach() -> None:
     from gpuheap.adapters.cupy.device import HeapPool
     from gpuheap.adapters.cupy.pinned import PinnedHeapPool
 
+    paging.expect_peers()
     pool = HeapPool()
     _take_over(earlier, pool)
     cupy._default_memory_pool = pool

@@ -6,7 +6,7 @@ import functools
 from numba import cuda
 
 from gpuheap import adapters
-from gpuheap.adapters import devices
+from gpuheap.adapters import devices, paging
 from gpuheap.errors import Error
 
 
@@ -21,12 +21,13 @@ def attach() -> None:
 
     from gpuheap.adapters.numba_cuda import ipc, manager
 
+    ipc.enable()  # A Numba that keeps its own allocator can still receive arrays.
     if driver.config.CUDA_MEMORY_MANAGER not in ("default", manager.__name__):
         raise Error("NUMBA_CUDA_MEMORY_MANAGER names another one. Unset it.")
     if driver._memory_manager not in (None, driver.NumbaCUDAMemoryManager, manager.HeapManager):
         raise Error("The program has given it another one. Leave out `set_memory_manager`.")
 
-    ipc.enable()
+    paging.expect_peers()
     manager.answer_for_sizes()
     driver.config.CUDA_MEMORY_MANAGER = manager.__name__
     driver.set_memory_manager(manager.HeapManager)

@@ -5,7 +5,6 @@ CUDA's own IPC handles do not cover mapped pages, so the 64 bytes of the handle 
 """
 
 import functools
-import struct
 import weakref
 from typing import Any
 
@@ -13,45 +12,49 @@ from cuda.bindings.driver import CUdeviceptr, CUipcMemHandle
 from numba.cuda.cudadrv import driver
 
 from gpuheap import drivers, sharing
+from gpuheap.adapters import peers
 from gpuheap.heaps import Heap
+from gpuheap_receiver import HANDLE_PREFIX, prepare_numba_in_children
 
-_PREFIX = b"\x7fgpuheap"
-_LAYOUT = struct.Struct(f"=8s{sharing.PACKED_TICKET_BYTES}sQ4x")  # The last is the offset.
+# A Numba that cannot open a ticket finds no device of such an identity, and quotes it in its error.
+_ADVICE = {"advice": "This array is on gpuheap. Call gpuheap.install() before opening it."}
 
 
 def offer(heap: Heap, memory: Any, block: int, offset: int, source: dict[str, int]) -> Any:
     handle = CUipcMemHandle()
-    handle.reserved = _LAYOUT.pack(_PREFIX, sharing.offer(heap, block).pack(), offset)
-    return _Handle(memory, handle, memory.size, source)
+    handle.reserved = HANDLE_PREFIX + sharing.offer(heap, block, offset).pack()
+    return driver.IpcHandle(memory, handle, memory.size, source | _ADVICE)
 
 
 @functools.cache
 def enable() -> None:
+    require_source = driver.IpcHandle._sentry_source_info
+
+    # Numba calls this before each use of the identity.
+    def _sentry_source_info(handle: Any) -> None:
+        require_source(handle)
+        identity = handle.source_info.items()
+        handle.source_info = {key: value for key, value in identity if key not in _ADVICE}
+
+    driver.IpcHandle._sentry_source_info = _sentry_source_info
     driver._CudaIpcImpl = _Opener
-
-
-class _Handle(driver.IpcHandle):  # type: ignore[misc]
-    """Unpickling it prepares the receiver to open it."""
-
-    @classmethod
-    def _rebuild(cls, *parts: Any) -> Any:
-        enable()
-        return super()._rebuild(*parts)
+    prepare_numba_in_children()
 
 
 class _Opener(driver._CudaIpcImpl):  # type: ignore[misc]
     _block: sharing.SharedBlock | None = None
 
     def open(self, context: Any) -> Any:
-        prefix, ticket, offset = _LAYOUT.unpack(self.handle.reserved)
-        if prefix != _PREFIX or self.base is not None:
+        handle = bytes(self.handle.reserved)
+        if not handle.startswith(HANDLE_PREFIX) or self.base is not None:
             return super().open(context)
-        device = drivers.open_device("cuda", int(context.device.id))
-        self._block = sharing.SharedBlock(sharing.Ticket.unpack(ticket), device)
+        ticket = sharing.Ticket.unpack(handle.removeprefix(HANDLE_PREFIX))
+        device = int(context.device.id)
+        peers.open_device(device)
+        self._block = sharing.SharedBlock(ticket, drivers.open_device("cuda", device))
         self._context = context
-        start = CUdeviceptr(self._block.ptr + offset)
         self._opened_mem = driver.MemoryPointer(
-            weakref.proxy(context), start, self.offset + self.size
+            weakref.proxy(context), CUdeviceptr(self._block.ptr), self.offset + self.size
         )
         return self._opened_mem.own().view(self.offset)
 

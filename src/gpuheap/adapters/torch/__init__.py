@@ -6,6 +6,7 @@ import importlib.util
 import os
 
 from gpuheap import adapters, drivers, settings
+from gpuheap.adapters import paging
 from gpuheap.adapters.torch.build import cached_bridge, installed_pytorch
 from gpuheap.errors import Error
 
@@ -18,6 +19,7 @@ def attach() -> None:
     if _bridge is not None or _nothing_to_hook() is not None:
         return
     bridge = _load_bridge()
+    _choose_paging_at_start()
     observing = settings.observing()
     if failure := bridge.gpuheap_bridge_install(
         observing, not (observing or _tunes_pinned_memory())
@@ -77,6 +79,22 @@ def _load_bridge() -> ctypes.CDLL:
     bridge.gpuheap_bridge_install.restype = ctypes.c_char_p
     bridge.gpuheap_bridge_is_current.restype = ctypes.c_bool
     return bridge
+
+
+def _choose_paging_at_start() -> None:
+    """The bridge opens its heaps as PyTorch starts CUDA, or at once if that has happened."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        paging.choose()
+        return
+    start_cuda = torch._C._cuda_init
+
+    def _cuda_init() -> None:
+        paging.choose()
+        start_cuda()
+
+    torch._C._cuda_init = _cuda_init
 
 
 def _check_configuration() -> None:

@@ -1,0 +1,189 @@
+#include "transfer/page_server.hpp"
+
+#include <pthread.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+namespace {
+
+// A large block has more pages than a process may have open descriptors.
+constexpr std::size_t kPagesAMessage = 64;
+constexpr std::size_t kSecretLength = 32;
+
+PageServer* running = nullptr;  // Never destroyed, since its thread never ends.
+
+bool is_same_user(int connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+// It takes the same time wherever the two differ.
+bool is_secret(const std::array<char, kSecretLength>& given, const std::string& secret) {
+  int differences = 0;
+  for (std::size_t i = 0; i < kSecretLength; ++i) differences |= given[i] ^ secret.at(i);
+  return differences == 0;
+}
+
+}  // namespace
+
+struct PageServer::Request {
+  std::array<char, kSecretLength> secret;
+  std::uint64_t heap_key;
+  Address address;
+  std::uint64_t first;   // The reply lists the block's pages from this one on.
+  std::uint64_t wanted;  // A bit for each of those whose descriptor is to come with it.
+};
+
+// On the wire it is the block's number of pages, and then the serial, size and offset of each one
+// that is listed. A refusal is a zero and then its text.
+struct PageServer::Reply {
+  Reply() = default;
+  Reply(const Reply&) = delete;
+  Reply& operator=(const Reply&) = delete;
+  ~Reply() { close_descriptors(); }
+
+  void append(std::uint64_t number) {
+    bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+  }
+
+  void refuse(const char* cause) {
+    close_descriptors();
+    bytes.clear();
+    append(0);
+    bytes += cause;
+  }
+
+  void close_descriptors() {
+    for (const int descriptor : descriptors) close(descriptor);
+    descriptors.clear();
+  }
+
+  bool send_to(int connection) {
+    iovec content{bytes.data(), bytes.size()};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(kPagesAMessage * sizeof(int))> control{};
+    msghdr message{};
+    message.msg_iov = &content;
+    message.msg_iovlen = 1;
+    if (const std::size_t size = descriptors.size() * sizeof(int)) {
+      message.msg_control = control.data();
+      message.msg_controllen = CMSG_SPACE(size);
+      cmsghdr* header = CMSG_FIRSTHDR(&message);
+      header->cmsg_level = SOL_SOCKET;
+      header->cmsg_type = SCM_RIGHTS;
+      header->cmsg_len = CMSG_LEN(size);
+      std::memcpy(CMSG_DATA(header), descriptors.data(), size);
+    }
+    return sendmsg(connection, &message, MSG_NOSIGNAL) >= 0;
+  }
+
+  std::string bytes;
+  std::vector<int> descriptors;
+};
+
+PageServer::PageServer(int listener, std::string secret)
+    : secret_(std::move(secret)), sockets_{{listener, POLLIN, 0}} {}
+
+PageServer& PageServer::start(int listener, std::string secret) {
+  // A child that kept the sockets open would leave receivers waiting once this process is gone.
+  [[maybe_unused]] static const int fork_handlers = pthread_atfork(
+      [] {
+        if (running != nullptr) running->mutex_.lock();
+      },
+      [] {
+        if (running != nullptr) running->mutex_.unlock();
+      },
+      [] {
+        if (running == nullptr) return;
+        for (const pollfd& socket : running->sockets_) close(socket.fd);
+        running = nullptr;
+      });
+  auto* server = running = new PageServer(listener, std::move(secret));
+  std::thread([server] { server->serve(); }).detach();
+  return *server;
+}
+
+void PageServer::add(std::uint64_t key, const std::shared_ptr<Heap>& heap) {
+  const std::lock_guard guard(mutex_);
+  heaps_[key] = heap;
+}
+
+void PageServer::serve() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Signals are for the program's own threads.
+  pthread_setname_np(pthread_self(), "gpuheap-sharing");
+  for (;;) {
+    bool healthy = poll(sockets_.data(), sockets_.size(), -1) > 0;
+    if (healthy) {
+      const std::lock_guard guard(mutex_);
+      for (std::size_t i = sockets_.size(); i-- > 1;) {
+        if (sockets_[i].revents == 0 || answer(sockets_[i].fd)) continue;
+        close(sockets_[i].fd);
+        sockets_.erase(sockets_.begin() + static_cast<std::ptrdiff_t>(i));
+      }
+      if (sockets_[0].revents != 0) healthy = admit();
+    }
+    // The process is out of descriptors, perhaps not for long.
+    if (!healthy) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+bool PageServer::admit() {
+  const int connection = accept4(sockets_[0].fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (connection < 0) return errno == EAGAIN;
+  if (is_same_user(connection)) {
+    sockets_.push_back({connection, POLLIN, 0});
+  } else {
+    close(connection);
+  }
+  return true;
+}
+
+// False if the receiver is gone or sends nonsense, which must not stop the service to the others.
+bool PageServer::answer(int connection) {
+  Request request{};
+  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): The socket does not block.
+  if (recv(connection, &request, sizeof request, MSG_TRUNC) != sizeof request) return false;
+  Reply reply;
+  try {
+    look_up(request, reply);
+  } catch (const std::exception& error) {
+    reply.refuse(error.what());
+  }
+  return reply.send_to(connection);
+}
+
+void PageServer::look_up(const Request& request, Reply& reply) {
+  if (!is_secret(request.secret, secret_)) throw Error("The ticket is not one of its own.");
+  const auto found = heaps_.find(request.heap_key);
+  const std::shared_ptr<Heap> heap = found == heaps_.end() ? nullptr : found->second.lock();
+  if (heap == nullptr) throw Error("The heap of the block is gone.");
+  heap->find_pages(request.address, [&](std::span<const Page> pages) {
+    reply.append(pages.size());
+    pages = pages.subspan(std::min<std::size_t>(request.first, pages.size()));
+    for (std::size_t i = 0; i < std::min(pages.size(), kPagesAMessage); ++i) {
+      ExportedPage exported;
+      if ((request.wanted >> i & 1U) != 0) {
+        exported = heap->driver().export_page(pages[i]);
+        reply.descriptors.push_back(exported.descriptor);
+      }
+      reply.append(pages[i].serial);
+      reply.append(pages[i].size);
+      reply.append(exported.offset);
+    }
+  });
+}
+
+}  // namespace gpuheap
