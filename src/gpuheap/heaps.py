@@ -96,6 +96,7 @@ class _SharedHeap(Heap):
 
 _by_key: weakref.WeakValueDictionary[int, Heap] = weakref.WeakValueDictionary()
 _shared: dict[tuple[str, int], Heap] = {}
+before_gpu_heap: list[Callable[[], None]] = []  # They may still change the settings.
 
 
 def heap(device: int = 0, *, driver: str | None = None) -> Heap:
@@ -103,6 +104,8 @@ def heap(device: int = 0, *, driver: str | None = None) -> Heap:
     opened = drivers.open_device(driver, device)
     key = opened.name, device
     if key not in _shared:
+        for prepare in before_gpu_heap if opened.name == "cuda" else ():
+            prepare()
         configure_shared_heaps(settings.current())
         # Of two threads that get here at once, both return the first one's.
         first = _shared.setdefault(key, _SharedHeap(opened))
@@ -118,6 +121,13 @@ def pinned_stats(*, driver: str | None = None) -> Stats:
 def configure_shared_heaps(chosen: settings.Settings) -> None:
     _core.configure_shared_heaps(chosen.limit.nbytes, chosen.limit.share, chosen.stitch)
     _core.choose_default_driver(chosen.driver)
+
+
+def trim_to_limits() -> None:
+    """After a limit was lowered, or idle memory would go on serving blocks beyond it."""
+    for shared in list(_shared.values()):
+        if shared.limit is not None and shared.stats().held_bytes > shared.limit:
+            shared.trim()
 
 
 def _ask_the_program(key: int, nbytes: int) -> None:

@@ -39,6 +39,7 @@ def install(
     )
     heaps.configure_shared_heaps(chosen)
     settings.choose(chosen)
+    heaps.trim_to_limits()
     recording.join_recording_of_run()
     if check is not False or settings.check_mode() or settings.unpooled():
         from gpuheap.checking import session

@@ -7,6 +7,7 @@ import warnings
 from typing import NamedTuple
 
 from gpuheap import runlog, settings
+from gpuheap.adapters import captures, nccl
 from gpuheap.adapters.import_hook import after_import
 from gpuheap.errors import Error, FallbackWarning
 
@@ -30,11 +31,16 @@ _NUMPY = Library("NumPy", "numpy")
 
 def install() -> None:
     """Hook every library that can be, and then raise for those that cannot."""
+    current = settings.current()
+    if current.driver != "host" and not settings.observing():
+        captures.watch_libraries()
+        if current.stitch:
+            nccl.set_safe_default()
     failures = []
     chosen = _OBSERVABLE if settings.observing() else GPU_LIBRARIES
-    for library in [*chosen, *([_NUMPY] if settings.current().numpy else [])]:
+    for library in [*chosen, *([_NUMPY] if current.numpy else [])]:
         if sys.modules.get(library.module) is None:
-            after_import(library.module, functools.partial(_attach_or_warn, library))
+            _attach_after_import(library)
             continue
         try:
             attach(library)
@@ -68,6 +74,11 @@ def attach(library: Library) -> None:
             f"{kept} This release lacks the hooks that gpuheap knows ({type(error).__name__}: "
             f"{error}). Upgrade whichever of the two is older."
         ) from error
+
+
+@functools.cache
+def _attach_after_import(library: Library) -> None:
+    after_import(library.module, functools.partial(_attach_or_warn, library))
 
 
 def _attach_or_warn(library: Library) -> None:

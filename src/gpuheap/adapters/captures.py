@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuheap import _core, adapters
+from gpuheap import _core, adapters, drivers
 from gpuheap.adapters.import_hook import once_imported
 from gpuheap.errors import Error
 
@@ -92,11 +92,13 @@ def _first_argument(*arguments: Any, **options: Any) -> tuple[None, Any]:
 
 
 def _watch_or_warn(module: str, watch: Callable[[Any], None]) -> None:
+    if not drivers.cuda_library_loads():
+        return
     try:
         watch(sys.modules[module])
     except (AttributeError, KeyError) as error:
         _core.expect_undeclared_captures()
-        adapters.note(
+        adapters.warn(
             f"gpuheap cannot see the graph captures of this release of {module} ({error}), so "
             "memory changes streams and libraries only when the device is full."
         )

@@ -6,13 +6,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_actions: dict[str, Callable[[], None]] = {}
+_actions: dict[str, list[Callable[[], None]]] = {}
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    _actions[name] = action
+    _actions.setdefault(name, []).append(action)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def once_imported(name: str, action: Callable[[], None]) -> None:
+    """Run it now, or else after the import."""
+    if sys.modules.get(name) is not None:
+        action()
+    else:
+        after_import(name, action)
 
 
 class _Finder:
@@ -47,7 +55,7 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        if action := _actions.pop(self._spec.name, None):
+        for action in _actions.pop(self._spec.name, []):
             action()
 
     def __getattr__(self, name: str) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuheap import adapters, drivers, settings
-from gpuheap.adapters import captures
+from gpuheap.adapters import captures, paging
 from gpuheap.adapters.torch.build import cached_bridge, installed_pytorch
 from gpuheap.errors import Error
 
@@ -26,6 +26,7 @@ def attach() -> None:
     except Error:
         captures.watch_pytorch()
         raise
+    _choose_paging_at_start()
     observing = settings.observing()
     if failure := bridge.gpuheap_bridge_install(
         observing, not (observing or _tunes_pinned_memory())
@@ -88,6 +89,22 @@ def _load_bridge() -> ctypes.CDLL:
     bridge.gpuheap_bridge_install.restype = ctypes.c_char_p
     bridge.gpuheap_bridge_is_current.restype = ctypes.c_bool
     return bridge
+
+
+def _choose_paging_at_start() -> None:
+    """The bridge opens its heaps as PyTorch starts CUDA, or at once if that has happened."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        paging.choose()
+        return
+    start_cuda = torch._C._cuda_init
+
+    def _cuda_init() -> None:
+        paging.choose()
+        start_cuda()
+
+    torch._C._cuda_init = _cuda_init
 
 
 def _check_configuration() -> None:

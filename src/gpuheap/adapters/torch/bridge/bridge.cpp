@@ -295,9 +295,7 @@ class Bridge final : public Forwarder {
   void relieve() {
     collect_sent_tensors();
     if (std::ranges::none_of(devices(), &Device::native_in_use)) return;
-    if (std::ranges::any_of(devices(), [](Device* each) { return each->heap.may_be_capturing(); })) {
-      return;
-    }
+    if (std::ranges::any_of(devices(), &Device::may_be_capturing)) return;
     native_.emptyCache(kNoPool);
     for (Device* each : devices()) each->count_native();
   }

@@ -54,8 +54,9 @@ class Device {
     void* ptr = heap.allocate(request);
     if (ptr == nullptr) [[unlikely]] {
       collect_sent_tensors();
-      // Python's collector could destroy a graph, which invalidates a capture.
-      request.effort = heap.may_be_capturing() ? GPUHEAP_WAIT : GPUHEAP_PRESSURE;
+      // Python's collector could destroy a graph, which invalidates a capture, or a `MemPool`,
+      // which PyTorch cannot do while any pool is open.
+      request.effort = may_be_capturing() ? GPUHEAP_WAIT : GPUHEAP_PRESSURE;
       ptr = heap.allocate(request);
       // Native tries the `use_on_oom` pools, tells the observers, and raises the real error.
       if (ptr == nullptr) return allocate_natively(nbytes, stream);
@@ -99,6 +100,7 @@ class Device {
   }
 
   [[nodiscard]] bool native_in_use() const { return native_held_ > 0; }
+  [[nodiscard]] bool may_be_capturing() const { return pools_.any() || heap.may_be_capturing(); }
 
   void open_pool(MempoolId_t pool, Filter filter) {
     poll_native_events();
