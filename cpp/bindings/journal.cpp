@@ -15,12 +15,16 @@ nb::str text_of(const std::string& bytes) {
   return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), length, "backslashreplace"));
 }
 
-// Outermost first.
+// Outermost first, and of each file only the innermost frame. No other could be blamed, and a deep
+// recursion would cost an object for each level of each of its stacks.
 nb::list frames_of(StackId stack) {
   nb::list frames;
+  std::set<const std::string*> files;
   while (stack != kNoStack) {
     const StackFrame frame = stacks().frame(stack);
-    frames.insert(0, nb::make_tuple(text_of(*frame.file), frame.line, text_of(*frame.function)));
+    if (files.insert(frame.file).second) {
+      frames.insert(0, nb::make_tuple(text_of(*frame.file), frame.line, text_of(*frame.function)));
+    }
     stack = frame.parent;
   }
   return frames;

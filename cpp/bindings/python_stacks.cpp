@@ -50,30 +50,56 @@ std::string utf8_of(PyObject* text) {
   return bytes;
 }
 
+// A stack that is new as a whole mostly begins like a known one. Only the calls beyond that
+// beginning are described, or a recursion would describe all its levels again at each.
+[[gnu::noinline]] StackId learn_stack(PyThreadState* thread, StackId parent, std::size_t depth) {
+  struct Level {
+    PythonFrame frame;
+    std::uint64_t fingerprint = 0;  // Of the stack that ends with it.
+  };
+  std::vector<Level> levels;  // Innermost first.
+  levels.reserve(depth);
+  for_each_frame(thread, [&](const PythonFrame& frame) {
+    if (frame.has_begun()) levels.push_back({frame});
+  });
+  std::uint64_t fingerprint = mix(3, parent);
+  for (auto level = levels.rbegin(); level != levels.rend(); ++level) {
+    fingerprint = mix(fingerprint, address_of(level->frame.instruction));
+    level->fingerprint = fingerprint = mix(fingerprint, identity_of(level->frame.code));
+  }
+  StackId stack = kNoStack;
+  std::size_t unknown = 0;
+  for (; unknown < levels.size(); ++unknown) {
+    stack = stacks().find(levels[unknown].fingerprint);
+    if (stack != kNoStack) break;
+  }
+  if (stack == kNoStack) stack = parent;
+  while (unknown > 0) {
+    const Level& level = levels[--unknown];
+    PyCodeObject* code = level.frame.code;
+    const int line = std::max(PyCode_Addr2Line(code, level.frame.offset()), 0);
+    stack = stacks().add(level.fingerprint, stack,
+                         {{utf8_of(code->co_filename), utf8_of(code->co_qualname), line}});
+  }
+  return stack;
+}
+
 // `parent` itself if the thread runs no Python.
 StackId stack_of(PyThreadState* thread, StackId parent) {
   std::uint64_t fingerprint = mix(1, parent);
-  bool empty = true;
+  std::size_t depth = 0;
   // The address of an instruction stands for the code and the line. The code itself is looked at
   // only where it may well be short-lived, or is the one to be blamed.
   for_each_frame(thread, [&](const PythonFrame& frame) {
     fingerprint = mix(fingerprint, address_of(frame.instruction));
-    if (empty || frame.runs_once) fingerprint = mix(fingerprint, identity_of(frame.code));
-    empty = false;
+    if (depth == 0 || frame.runs_once) fingerprint = mix(fingerprint, identity_of(frame.code));
+    ++depth;
   });
-  if (empty) return parent;
+  if (depth == 0) return parent;
   if (const StackId known = stacks().find(fingerprint)) [[likely]] {
     return known;
   }
-  std::vector<Call> calls;
-  for_each_frame(thread, [&](const PythonFrame& frame) {
-    if (!frame.has_begun()) return;
-    PyCodeObject* code = frame.code;
-    calls.push_back({utf8_of(code->co_filename), utf8_of(code->co_qualname),
-                     std::max(PyCode_Addr2Line(code, frame.offset()), 0)});
-  });
-  std::ranges::reverse(calls);
-  return stacks().add(fingerprint, parent, calls);
+  return stacks().add(fingerprint, learn_stack(thread, parent, depth), {});
 }
 
 StackId continued(StackId parent, const char* file, const std::string& function) {
@@ -82,10 +108,12 @@ StackId continued(StackId parent, const char* file, const std::string& function)
   return known != kNoStack ? known : stacks().add(fingerprint, parent, {{file, function}});
 }
 
-StackId own_stack(StackId parent) {
+StackId own_stack(StackId parent, [[maybe_unused]] bool under_foreign_lock) {
   StackId stack = parent;
   if constexpr (kFramesNeedTheGil) {
     if (PyGILState_GetThisThreadState() == nullptr) return stack;
+    // The holder of the GIL may be waiting for that lock.
+    if (under_foreign_lock && PyGILState_Check() == 0) return stack;
     with_interpreter([&] { stack = stack_of(PyThreadState_Get(), parent); });
   } else if (PyThreadState* thread = PyGILState_GetThisThreadState()) {
     stack = stack_of(thread, parent);
@@ -136,9 +164,9 @@ StackId python_stack(bool under_foreign_lock) {
       with_interpreter([&] { caller = caller_of_backward(); });
       thread.backward = continued(caller, kAutogradFile, "backward pass");
     }
-    return own_stack(thread.backward);
+    return own_stack(thread.backward, under_foreign_lock);
   }
-  const StackId stack = own_stack(kNoStack);
+  const StackId stack = own_stack(kNoStack, under_foreign_lock);
   if (stack == kNoStack) return continued(kNoStack, kThreadFile, thread.name.data());
   stacks_of_other_threads.store(seen + 1, std::memory_order_relaxed);
   return stack;

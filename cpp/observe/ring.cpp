@@ -1,18 +1,16 @@
 #include "observe/ring.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <fstream>
-#include <system_error>
 
 #include "base/error.hpp"
-#include "base/process_label.hpp"
 #include "base/units.hpp"
+#include "observe/writer_link.hpp"
 
 namespace gpuheap {
 
@@ -22,31 +20,36 @@ struct Ring::Header {
   alignas(64) std::atomic<std::uint64_t> written;
   alignas(64) std::atomic<std::uint64_t> read;
   std::atomic<std::uint64_t> refused;  // The writer wants no more.
-  alignas(64) std::int64_t pid;
-  std::int64_t parent_pid;
+  alignas(64) std::atomic<bool> gave_up;
+  std::array<char, 63> cause;  // Of giving up, for the trace's header.
   alignas(64) std::array<char, 4 * KiB - 192> command;
 };
 
 namespace {
 
 constexpr std::size_t kHeaderBytes = 4 * KiB;
-constexpr std::size_t kRows = std::size_t{1} << 18;  // Half a second of the busiest job.
-constexpr std::size_t kFileBytes = kHeaderBytes + kRows * sizeof(Row);
+constexpr std::size_t kMostRows = std::size_t{1} << 18;  // Half a second of the busiest job.
+// A ring gets its memory in steps of so many rows, since most processes of a job write few.
+constexpr std::size_t kRowsAStep = std::size_t{1} << 12;
 constexpr std::size_t kMostTexts = 1 << 16;  // A program may give every block a name of its own.
-constexpr std::chrono::seconds kPatience{120};
 
-void check_system(int error, const std::string& folder) {
-  if (error == 0) return;
-  throw Error("Cannot make a file in " + folder + ": " + std::generic_category().message(error));
+constexpr std::size_t bytes_for(std::size_t rows) { return kHeaderBytes + rows * sizeof(Row); }
+
+// `ulimit -f` applies to files in memory too, and a signal ends a process that goes beyond it.
+std::size_t rows_allowed() {
+  rlimit limit{};
+  check_system(getrlimit(RLIMIT_FSIZE, &limit));
+  if (limit.rlim_cur < bytes_for(1)) throw Error("its limit on the size of files is too low");
+  return std::bit_floor(std::min(kMostRows, (limit.rlim_cur - kHeaderBytes) / sizeof(Row)));
 }
 
-// The writer could not read another user's file. And once it has removed its folder, anybody can
-// make one of that name. The file is asked who we are, since some file systems map the users.
-void require_same_owner(int file, const std::string& folder) {
-  struct stat ours{};
-  struct stat theirs{};
-  check_system(fstat(file, &ours) != 0 || lstat(folder.c_str(), &theirs) != 0 ? errno : 0, folder);
-  if (ours.st_uid != theirs.st_uid) throw Error(folder + " belongs to another user");
+// A fault for each page would cost more than its rows, and one that failed would kill the job.
+bool populate([[maybe_unused]] void* begin, [[maybe_unused]] std::size_t nbytes) {
+#ifdef MADV_POPULATE_WRITE
+  return madvise(begin, nbytes, MADV_POPULATE_WRITE) == 0 || (errno != ENOMEM && errno != EFAULT);
+#else
+  return true;
+#endif
 }
 
 }  // namespace
@@ -57,33 +60,37 @@ std::int64_t now_ns() {
 
 Ring::Ring(std::string folder) : folder_(std::move(folder)) {
   static_assert(sizeof(Header) == kHeaderBytes && sizeof(Row) == 64);
-  std::string path = folder_ + "/" + process_label() + "-XXXXXX";
-  const int file = mkostemp(path.data(), O_CLOEXEC);
-  check_system(file < 0 ? errno : 0, folder_);
+  try {
+    open();
+  } catch (const Error& error) {
+    if (belongs_to_another_user(folder_)) throw Error(folder_ + " belongs to another user");
+    leave_excuse(folder_, error.what());
+    throw Error("It cannot join the recording in " + folder_ + ": " + error.what());
+  }
+}
+
+// The file is in memory. One on a disk would take the job's own temporary space, and a store to a
+// page that a full disk cannot back would kill the job.
+void Ring::open() {
+  const std::size_t rows = rows_allowed();
+  const std::size_t nbytes = bytes_for(rows);
+  const int file = check_system(memfd_create("gpuheap-ring", MFD_CLOEXEC));
   const Rollback close_file([&] { close(file); });
-  Rollback remove_file([&] { unlink(path.c_str()); });
-  require_same_owner(file, folder_);
-  // Now, because a store to a page that a full disk cannot back would kill the job.
-  check_system(posix_fallocate(file, 0, kFileBytes), folder_);
-  void* mapped = mmap(nullptr, kFileBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  check_system(mapped == MAP_FAILED ? errno : 0, folder_);
-  Rollback unmap([&] { munmap(mapped, kFileBytes); });
-  madvise(mapped, kFileBytes, MADV_DONTFORK);
-#ifdef MADV_POPULATE_WRITE
-  madvise(mapped, kFileBytes,
-          MADV_POPULATE_WRITE);  // A fault for each page costs more than its rows.
-#endif
+  check_system(ftruncate(file, static_cast<off_t>(nbytes)));
+  void* mapped = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  check_system(mapped == MAP_FAILED ? -1 : 0);
+  Rollback unmap([&] { munmap(mapped, nbytes); });
+  madvise(mapped, nbytes, MADV_DONTFORK);
+  check_system(populate(mapped, kHeaderBytes) ? 0 : -1);
   header_ = static_cast<Header*>(mapped);
   rows_ = reinterpret_cast<Row*>(header_ + 1);
-  header_->pid = getpid();
-  header_->parent_pid = getppid();
+  row_mask_ = rows - 1;
   std::ifstream("/proc/self/cmdline").read(header_->command.data(), sizeof(Header::command));
-  check_system(rename(path.c_str(), (path + ".ring").c_str()) != 0 ? errno : 0, folder_);
-  remove_file.dismiss();
+  hand_to_writer(folder_, file);
   unmap.dismiss();
 }
 
-Ring::~Ring() { munmap(header_, kFileBytes); }
+Ring::~Ring() { munmap(header_, bytes_for(row_mask_ + 1)); }
 
 void Ring::append(Row row, const std::string* name) {
   if (stopped_) return;
@@ -97,37 +104,49 @@ void Ring::append(Row row, const std::string* name) {
 
 void Ring::push(const Row& row) {
   if (written_ == room_ends_at_) [[unlikely]] {
-    wait_for_room();
+    find_room();
     if (stopped_) return;
   }
-  rows_[written_ % kRows] = row;
+  rows_[written_ & row_mask_] = row;
   header_->written.store(++written_, std::memory_order_release);
   // The next lock's atomic exchange would wait for the store to a line that is not in the cache.
-  __builtin_prefetch(&rows_[(written_ + 2) % kRows], /*rw=*/1);
+  __builtin_prefetch(&rows_[(written_ + 2) & row_mask_], /*rw=*/1);
 }
 
-// A trace with holes would blame the wrong lines, so the job waits for a slow writer.
-void Ring::wait_for_room() {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  for (Backoff backoff; !stopped_; backoff.pause()) {
-    room_ends_at_ = header_->read.load(std::memory_order_acquire) + kRows;
-    stopped_ = header_->refused != 0;
-    if (stopped_ || written_ < room_ends_at_) break;
-    stopped_ = writer_is_gone() || std::chrono::steady_clock::now() > deadline;
-    if (stopped_) {
-      std::fputs("gpuheap: the recording stops here, as its writer is gone or stuck.\n", stderr);
-    }
+void Ring::find_room() {
+  if (stopped_) return;
+  if (written_ > row_mask_) {
+    wait_for_room();
+    return;
   }
-  if (stopped_) room_ends_at_ = written_;
+  const std::size_t rows = std::min(kRowsAStep, row_mask_ + 1);
+  if (populate(rows_ + written_, rows * sizeof(Row))) {
+    room_ends_at_ += rows;
+  } else {
+    give_up("the machine ran out of memory");
+  }
 }
 
-// The writer keeps its folder locked.
-bool Ring::writer_is_gone() const {
-  const int folder = open(folder_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return errno == ENOENT;
-  const bool unlocked = flock(folder, LOCK_SH | LOCK_NB) == 0;
-  close(folder);
-  return unlocked;
+// A trace with holes would blame the wrong lines, so the job waits for a writer that is only slow.
+void Ring::wait_for_room() {
+  WriterWatch writer(folder_);
+  for (Backoff backoff; !stopped_; backoff.pause()) {
+    stopped_ = header_->refused != 0;
+    if (stopped_) return;
+    room_ends_at_ = header_->read.load(std::memory_order_acquire) + row_mask_ + 1;
+    if (written_ < room_ends_at_) return;
+    // A writer that has finished is gone too, but has refused the ring first.
+    const char* cause = writer.reason_to_give_up();
+    if (cause != nullptr && header_->refused == 0) give_up(cause);
+  }
+}
+
+void Ring::give_up(const char* cause) {
+  stopped_ = true;
+  std::string_view(cause).copy(header_->cause.data(), header_->cause.size());
+  header_->gave_up.store(true, std::memory_order_release);
+  std::fprintf(stderr, "gpuheap: the recording of process %d stops here, as %s.\n", getpid(),
+               cause);
 }
 
 void Ring::define_stacks_up_to(StackId stack, std::int64_t time_ns) {

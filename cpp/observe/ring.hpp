@@ -48,11 +48,11 @@ struct Row {
 
 std::int64_t now_ns();
 
-// Rows on their way to the process that writes the trace, in a file that both have mapped. So a row
+// Rows on their way to the process that writes the trace, in memory that both have mapped. So a row
 // costs the job a store, and what it has stored survives its death. Not thread-safe.
 class Ring {
  public:
-  // `folder` is the writer's. Throws if the file cannot be made.
+  // `folder` is the writer's. Throws if the ring cannot be made, or the writer not reached.
   explicit Ring(std::string folder);
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
@@ -68,9 +68,11 @@ class Ring {
  private:
   struct Header;
 
+  void open();
   void push(const Row& row);
+  void find_room();
   void wait_for_room();
-  [[nodiscard]] bool writer_is_gone() const;
+  void give_up(const char* cause);
   void define_stacks_up_to(StackId stack, std::int64_t time_ns);
   void make_room_for_texts();
   std::uint32_t number_of(const std::string& text);
@@ -78,6 +80,7 @@ class Ring {
   std::string folder_;
   Header* header_ = nullptr;
   Row* rows_ = nullptr;
+  std::size_t row_mask_ = 0;  // One less than the rows that fit, which are a power of two.
   std::uint64_t written_ = 0;
   std::uint64_t room_ends_at_ = 0;
   bool stopped_ = false;

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuheap.sizes import format_size
 from gpuheap.text import counted, printable
 
-# A stack, outermost frame first, with the bytes and the number of its blocks.
+# The innermost frame of each file in a stack, outermost first, and its blocks' bytes and number.
 Holding = tuple[list[tuple[str, int, str]], int, int]
 
 _MOST_LISTED = 5

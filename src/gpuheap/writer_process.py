@@ -3,16 +3,22 @@
 A process of its own costs the job neither its GIL nor an import of Arrow, and outlives a kill.
 """
 
+import _socket  # A job may have a `socket.py` of its own.
+import contextlib
+import ctypes
 import fcntl
 import json
 import os
 import re
+import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
@@ -23,12 +29,24 @@ from gpuheap.sizes import Size, format_size, parse_size
 SMALLEST_CAP = 2**16
 WRITER_FAILED = "The process that writes the trace has failed, so the trace may be incomplete."
 
-# The job's search path comes last: it may be where Arrow is, and must not shadow what Arrow needs.
-_START = "import sys; sys.path += sys.argv[2:]; from gpuheap.trace.writing.main import main; main()"
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_MILLISECONDS_BETWEEN_WAKINGS = 500
+
+# A job may wait for all its children, so its writer is a grandchild whose parent ends at once.
+_DETACH = "import os; os.fork() and os._exit(0)"
+# By the link a job can tell whether its writer is stopped. The job's search path comes last: it may
+# be where Arrow is, and must not shadow what Arrow needs.
+_START = """
+import os, sys
+os.symlink("/proc/" + os.readlink("/proc/self"), sys.argv[2] + "/writer")
+sys.path += sys.argv[3:]
+from gpuheap.trace.writing.main import main
+main()
+"""
 
 
 class WriterProcess:
-    """Serves `folder`, where each recorded process puts a ring of rows, until it is closed."""
+    """Serves `folder`, where each recorded process hands over its ring, until it is closed."""
 
     def __init__(
         self,
@@ -48,7 +66,7 @@ class WriterProcess:
         self.failed = False
         self._owner = os.getpid()
         self._warns = records == "this process"
-        self.folder = tempfile.mkdtemp(prefix="gpuheap-recording-")
+        self.folder, lock, listener = _make_folder()
         orders = {  # See `Orders` in trace/writing/service.py.
             "folder": self.folder,
             "path": str(trace),
@@ -59,23 +77,36 @@ class WriterProcess:
             "records_starter": records == "this process",
             "origin_ns": time.monotonic_ns(),
             "started": time.time(),
+            "listener": listener.fileno(),
+            "claim": claim.fileno(),
         }
         search_path = [entry for entry in sys.path if isinstance(entry, str)]
-        # The writer inherits both locks. By this one a job can tell whether it still lives.
-        lock = os.open(self.folder, os.O_RDONLY)
+        detaches = records == "this process"
+        code = _DETACH + _START if detaches else _START
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, json.dumps(orders), *search_path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                pass_fds=[lock, claim.fileno()],
-                start_new_session=True,  # Out of reach of Ctrl-C, and of a launcher's kill.
-                env=_environment_without_gpuheap(),
-            )
+            with _adopting_no_orphans():
+                self._process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        "-c",
+                        code,
+                        json.dumps(orders),
+                        self.folder,
+                        *search_path,
+                    ],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                    pass_fds=[lock, listener.fileno(), claim.fileno()],
+                    start_new_session=True,  # Out of reach of Ctrl-C, and of a launcher's kill.
+                    env=_environment_without_gpuheap(),
+                )
+                if detaches:
+                    self._process.wait()
         finally:
             os.close(lock)
+            listener.close()
             claim.close()
 
     def wait_until_ready(self) -> None:
@@ -87,8 +118,7 @@ class WriterProcess:
         """Wait until all that was recorded is written."""
         if os.getpid() != self._owner:
             return
-        # A word, since forked children may hold the pipe open.
-        said, _ = self._process.communicate(b"finish\n")
+        said = self._ask_to_finish()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.failed = not said.endswith(b"}\n")  # Its status is lost where SIGCHLD is ignored.
         problems = [WRITER_FAILED]
@@ -98,11 +128,64 @@ class WriterProcess:
         for problem in problems if self._warns else []:
             warnings.warn(problem, RuntimeWarning, stacklevel=5)
 
+    def _ask_to_finish(self) -> bytes:
+        orders, news = self._process.stdin, self._process.stdout
+        assert orders is not None
+        assert news is not None
+        # A word, since forked children may hold the pipe open.
+        with orders, contextlib.suppress(BrokenPipeError):
+            orders.write(b"finish\n")
+        said, poller = b"", select.poll()
+        poller.register(news)
+        with news:
+            while not said.endswith(b"}\n"):
+                if not poller.poll(_MILLISECONDS_BETWEEN_WAKINGS):
+                    # A writer that somebody has stopped would never answer.
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(self._process.pid, signal.SIGCONT)
+                elif more := news.read(2**16):
+                    said += more
+                else:
+                    break
+        self._process.wait()
+        return said
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _make_folder() -> tuple[str, int, _socket.socket]:
+    """Return it, a lock by which a job can tell whether the writer lives, and the socket in it."""
+    try:
+        with contextlib.ExitStack() as on_failure:
+            folder = tempfile.mkdtemp(prefix="gpuheap-recording-")
+            on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+            lock = os.open(folder, os.O_RDONLY)
+            on_failure.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            listener = _socket.socket(_socket.AF_UNIX)
+            on_failure.callback(listener.close)
+            listener.bind(f"/proc/self/fd/{lock}/socket")  # The folder's own path may be too long.
+            listener.listen(_socket.SOMAXCONN)
+            on_failure.pop_all()
+    except OSError as error:
+        raise Error(f"Cannot set up a recording in the temporary folder: {error}.") from None
+    return folder, lock, listener
+
+
+@contextlib.contextmanager
+def _adopting_no_orphans() -> Iterator[None]:
+    """A job that has asked for its orphaned descendants would get the writer back as a child."""
+    prctl, adopts = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts))
+    prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(adopts.value))
 
 
 def _path_for_this_rank(trace: Path) -> Path:

@@ -91,16 +91,16 @@ def test_nonsense_does_not_stop_the_sender(host, ticket, nonsense):
     block.close()
 
 
-def test_ring_and_its_folder_are_private_under_any_umask(tmp_path):
+def test_writers_folder_is_private_under_any_umask(tmp_path):
     program = """
         import os, pathlib, sys, gpuheap
         os.umask(0)
         with gpuheap.record(sys.argv[1]):
-            [ring] = pathlib.Path(os.environ["TMPDIR"]).glob("*/*.ring")
-            print(ring.parent.stat().st_mode, ring.stat().st_mode)
+            [socket] = pathlib.Path(os.environ["TMPDIR"]).glob("*/socket")
+            print(socket.parent.stat().st_mode)
     """
-    modes = output_of(program, str(tmp_path / "job.gpuheap"), TMPDIR=str(tmp_path)).split()
-    assert [stat.S_IMODE(int(mode)) for mode in modes] == [0o700, 0o600]
+    mode = output_of(program, str(tmp_path / "job.gpuheap"), TMPDIR=str(tmp_path))
+    assert stat.S_IMODE(int(mode)) == 0o700
 
 
 @needs_root

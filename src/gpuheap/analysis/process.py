@@ -108,7 +108,7 @@ def _moment(history: History, origins: Origins, position: int) -> Moment:
 def _notes(history: History, peak_live: int) -> Iterator[str]:
     header = history.header
     if not (history.ended or history.problems):
-        yield "The recording has no end: the process was killed, or is still running."
+        yield "The recording has no end: the process or its writer was killed, or is still running."
     if header.dropped_rows:
         yield f"A size cap dropped the first {counted(header.dropped_rows, 'row')}."
     if header.dropped_peak_live_bytes > peak_live:

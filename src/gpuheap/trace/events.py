@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from gpuheap.errors import Error
 
 DEFAULT_STREAM = 0
+STOPPED_EARLY = "The recording stopped early"
 MOST_STREAMS = 1024  # Each is a thread of the host driver.
 MOST_LIVE_BLOCKS = 2_000_000  # A replay takes 1.7 GiB for so many.
 
@@ -45,5 +46,5 @@ def check_live_blocks(count: int, line: int) -> None:
 
 
 def is_damage(problem: str) -> bool:
-    """A file that is only cut short is what a machine that loses power leaves, and no error."""
-    return not problem.startswith("The file is cut short")
+    """A file that only ends early is what a full disk or a loss of power leaves, and no error."""
+    return not problem.startswith(("The file is cut short", STOPPED_EARLY))

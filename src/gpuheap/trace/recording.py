@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpuheap.sizes import format_size
 from gpuheap.trace.archives import kind_of_archive
-from gpuheap.trace.events import TraceError
+from gpuheap.trace.events import STOPPED_EARLY, TraceError
 from gpuheap.trace.magic import STREAM_MAGIC
 from gpuheap.trace.messages import CheckedStream, Unreadable, count_rows
 from gpuheap.trace.schema import (
@@ -98,6 +98,8 @@ class Recording:
             if batch.num_rows:
                 yield batch
             if stop == _WHOLE:
+                if self.header.stopped is not None:
+                    self.problem = f"{STOPPED_EARLY}: {self.header.stopped}."
                 return
             if stop is not None:
                 read = f"Its first {rows:,} rows were read." if rows else "No row could be read."
@@ -153,7 +155,10 @@ def _check_start(file: io.BufferedReader) -> None:
     except OSError as error:
         raise TraceError(f"Cannot read the file: {error.strerror}.") from None
     if not start:
-        raise TraceError("The file is empty. The job may have ended before its recording began.")
+        raise TraceError(
+            "The file is empty. There was no space left on its disk, or the job ended before its "
+            "recording began."
+        )
     if kind := kind_of_archive(start):
         raise TraceError(f"This is not a recording: it is {kind}. If it holds one, unpack it.")
     if not STREAM_MAGIC.startswith(start[: len(STREAM_MAGIC)]):
@@ -192,7 +197,7 @@ def _is_plausible(header: Header) -> bool:
     kinds: dict[str, Any] = {
         name: type(default) for name, default in Header._field_defaults.items()
     }
-    kinds |= {"rank": int | None, "started": int | float}
+    kinds |= {"rank": int | None, "started": int | float, "stopped": str | None}
     counts = [value for name, value in header._asdict().items() if name.startswith("dropped_")]
     return (
         all(isinstance(value, kinds[name]) for name, value in header._asdict().items())

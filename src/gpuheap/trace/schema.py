@@ -10,6 +10,8 @@ FORMAT_VERSION = 1
 VERSION_KEY = b"gpuheap.format"
 HEADER_KEY = b"gpuheap.header"
 
+_ROOM_FOR_A_CAUSE = 200
+
 
 class Op(enum.IntEnum):
     """A row's kind. The file holds the name in lower case; readers pass over any they lack."""
@@ -71,10 +73,19 @@ class Header(NamedTuple):
     dropped_allocations: int = 0
     dropped_peak_live_bytes: int = 0
     dropped_peak_held_bytes: int = 0
+    stopped: str | None = None  # Why the recording ends before its process does.
+
+
+def header_text(header: Header) -> bytes:
+    """It has one length whatever `stopped` is, so that a writer can fill that in afterwards."""
+    length = len(json.dumps(header._replace(stopped=None)._asdict())) + _ROOM_FOR_A_CAUSE
+    while len(text := json.dumps(header._asdict())) > length:
+        header = header._replace(stopped=(header.stopped or "")[:-1])
+    return text.ljust(length).encode()
 
 
 def schema_with(header: Header) -> pyarrow.Schema:
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), HEADER_KEY: json.dumps(header._asdict())}
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), HEADER_KEY: header_text(header)}
     return COLUMNS.with_metadata(metadata)
 
 

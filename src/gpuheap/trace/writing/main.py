@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 
-from gpuheap.trace.writing.service import Orders, Service
+from gpuheap.trace.writing.service import Orders, Service, process_lives
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -20,11 +20,13 @@ def main() -> None:
     orders = Orders(**json.loads(sys.argv[1]))
     service = Service(orders)
     _tell_starter("ready")
-    while os.getppid() == orders.starter:
+    asked_to_finish = False
+    while process_lives(orders.starter):
         pause = 0 if service.serve() else _SECONDS_BETWEEN_LOOKS
         if select.select([sys.stdin], [], [], pause)[0]:
+            asked_to_finish = bool(os.read(0, 1))
             break
-    service.finish()
+    service.finish(on_request=asked_to_finish)
     shutil.rmtree(orders.folder, ignore_errors=True)
     _tell_starter({"written": service.written, "problems": service.problems})
 

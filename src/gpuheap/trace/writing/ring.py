@@ -1,10 +1,9 @@
 """The writer's end of a ring of rows. cpp/observe/ring.hpp has the job's."""
 
+import ctypes
 import mmap
 import os
-import re
 import time
-from pathlib import Path
 
 import numpy
 from numpy.typing import NDArray
@@ -27,9 +26,15 @@ ROW = numpy.dtype(
 )
 Rows = NDArray[numpy.void]
 
-_HEADER_BYTES, _COMMAND_AT = 4096, 192
-_WRITTEN, _READ, _REFUSED, _PID, _PARENT_PID = 0, 8, 9, 16, 17  # In words.
-_NAME = r"(?P<host>.*?)(?:-rank(?P<rank>\d+))?-pid\d+-\w{6}\.ring"  # See process_label.hpp.
+_CAUSE_AT, _COMMAND_AT, _HEADER_BYTES = 129, 192, 4096
+_GAVE_UP_AT = 128
+_WRITTEN, _READ, _REFUSED = 0, 8, 9  # In words.
+
+# Python's own `mmap` keeps a descriptor for each mapping, and a job may have hundreds of processes.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def end_row() -> Rows:
@@ -39,35 +44,37 @@ def end_row() -> Rows:
 
 
 class Ring:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = os.open(path, os.O_RDWR)
-        self._capacity = (os.fstat(self._file).st_size - _HEADER_BYTES) // ROW.itemsize
-        header = mmap.mmap(self._file, _HEADER_BYTES)
+    def __init__(self, file: int) -> None:
+        nbytes, access = os.fstat(file).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+        self._address = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, file, 0)
+        if self._address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         # Through NumPy, which loads and stores each word whole.
-        self._words = numpy.frombuffer(header, "u8")
-        self.pid, self.parent_pid = int(self._words[_PID]), int(self._words[_PARENT_PID])
-        arguments = header[_COMMAND_AT:].rstrip(b"\0").split(b"\0")
-        self.command = tuple(each.decode(errors="backslashreplace") for each in arguments)
-        name = re.fullmatch(_NAME, path.name, re.DOTALL)
-        assert name is not None
-        self.host = name["host"]
-        self.rank = None if name["rank"] is None else int(name["rank"])
+        memory = memoryview((ctypes.c_ubyte * nbytes).from_address(self._address))
+        self._bytes = numpy.frombuffer(memory, "u1")
+        self._words = self._bytes[:_HEADER_BYTES].view("u8")
+        self._rows = self._bytes[_HEADER_BYTES:].reshape(-1, ROW.itemsize)
+        self.capacity = len(self._rows)
+        self.command = tuple(self._text(_COMMAND_AT, _HEADER_BYTES).split("\0"))
 
     def waiting(self) -> int:
         return int(self._words[_WRITTEN] - self._words[_READ])
 
     def take(self, most: int) -> Rows:
-        first = int(self._words[_READ]) % self._capacity
-        count = min(self.waiting(), self._capacity - first, most)
-        data = os.pread(self._file, count * ROW.itemsize, _HEADER_BYTES + first * ROW.itemsize)
-        self._words[_READ] += numpy.uint64(count)
-        return numpy.frombuffer(data, ROW)
+        first = int(self._words[_READ]) % self.capacity
+        rows = self._rows[first : first + min(self.waiting(), most)].copy()
+        self._words[_READ] += numpy.uint64(len(rows))
+        return numpy.frombuffer(rows, ROW)
 
-    def process_lives(self) -> bool:
-        return Path(f"/proc/{self.pid}").exists()
+    def cause_of_giving_up(self) -> str | None:
+        """Why the job has stopped adding rows, if it has."""
+        return self._text(_CAUSE_AT, _COMMAND_AT) if self._bytes[_GAVE_UP_AT] else None
 
     def close(self) -> None:
         self._words[_REFUSED] = 1
-        os.close(self._file)
-        self._path.unlink(missing_ok=True)
+        nbytes = len(self._bytes)
+        del self._bytes, self._words, self._rows
+        _libc.munmap(self._address, nbytes)
+
+    def _text(self, begin: int, end: int) -> str:
+        return self._bytes[begin:end].tobytes().rstrip(b"\0").decode(errors="backslashreplace")

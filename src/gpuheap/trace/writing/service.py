@@ -1,7 +1,8 @@
-"""Serving every ring that appears in a folder."""
+"""Serving every process that joins a recording."""
 
 import contextlib
 import os
+import resource
 import socket
 import sys
 import time
@@ -10,13 +11,18 @@ from typing import NamedTuple
 
 import gpuheap
 from gpuheap.trace.schema import Header, Op
+from gpuheap.trace.writing.arrivals import Arrival, Arrivals
 from gpuheap.trace.writing.batches import Batcher
+from gpuheap.trace.writing.columns import ROWS_A_BATCH
 from gpuheap.trace.writing.ring import Ring, end_row
+from gpuheap.trace.writing.stacks import Stacks
 from gpuheap.trace.writing.trace_file import TraceFile
 
-_MOST_ROWS_A_BATCH = 2**16
 _LONGEST_DELAY = 0.25  # In seconds. A batch costs 2 KB however few its rows, so they gather.
 _BYTES_OF_CAP_A_ROW = 128  # A batch must be a small part of a capped trace, being dropped whole.
+# Each trace takes one descriptor. These are for arrivals, rewrites, sources and the main trace.
+_SPARE_DESCRIPTORS = 28
+_OUTLIVED = "the process outlived the recording"
 
 
 class Orders(NamedTuple):
@@ -29,6 +35,8 @@ class Orders(NamedTuple):
     records_starter: bool  # Else the starter's child is the main process.
     origin_ns: int
     started: float
+    listener: int  # The descriptor of the socket in the folder.
+    claim: int  # The descriptor by which the starter has locked the main path.
 
 
 class Service:
@@ -37,79 +45,138 @@ class Service:
         self.problems: list[str] = []
         self._orders = orders
         self._main = Path(orders.main_path)
-        self._recordings: dict[Path, _Recording] = {}
+        self._main_is_taken = False
+        self._arrivals = Arrivals(Path(orders.folder), socket.socket(fileno=orders.listener))
+        self._recordings: list[_Recording] = []
         self._header = Header(gpuheap.__version__, started=orders.started, observed=orders.observed)
+        _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+        self._most_recordings = descriptors - _SPARE_DESCRIPTORS
 
-    def serve(self, *, last_time: bool = False) -> bool:
+    def serve(self) -> bool:
         """Write what is due, and return whether more is waiting already."""
-        for path in sorted(set(Path(self._orders.folder).glob("*.ring")) - set(self._recordings)):
-            self._begin(path)
-        for path, recording in list(self._recordings.items()):
-            # Asked first, so that no last row can come in between.
-            ends = last_time or not recording.ring.process_lives()
-            try:
-                ends = recording.write(everything=ends) or ends
-            except OSError as error:
-                self._give_up(recording.file.path, error)
-                ends = True
-            if ends:
-                self._recordings.pop(path).close()
-        return any(recording.has_a_full_batch() for recording in self._recordings.values())
+        for arrival in self._arrivals.take():
+            self._begin(arrival)
+        for recording in list(self._recordings):
+            self._attend_to(recording)
+        return any(recording.has_a_full_batch() for recording in self._recordings)
 
-    def finish(self) -> None:
-        self.serve(last_time=True)
-        if str(self._main) not in self.written and not self.problems:
+    def finish(self, *, on_request: bool) -> None:
+        """Without a request the job was killed, and what still lives of it is about to die."""
+        self.serve()
+        for recording in list(self._recordings):
+            self._attend_to(recording, last_time=True)
+        for recording in self._recordings:
+            recording.close(_OUTLIVED if on_request else None)
+        if not self._main_is_taken:
             header = self._header._replace(host=socket.gethostname())
-            if file := self._open(self._main, header):
+            batcher = Batcher(self._orders.origin_ns)
+            if file := self._open(self._main, header, batcher.stacks):
                 with contextlib.suppress(OSError):  # It only tells that nothing was killed.
-                    for batch in Batcher(self._orders.origin_ns).batches(end_row()):
+                    for batch in batcher.batches(end_row()):
                         file.write(batch)
                 file.close()
 
-    def _begin(self, path: Path) -> None:
-        ring = Ring(path)
-        header = self._header._replace(
-            host=ring.host, pid=ring.pid, rank=ring.rank, command=ring.command
-        )
-        if file := self._open(self._path_for(ring), header):
-            self._recordings[path] = _Recording(ring, file, self._orders)
-        else:
-            ring.close()
+    def _begin(self, arrival: Arrival) -> None:
+        path, ring = self._path_for(arrival), arrival.ring
+        header = self._header._replace(host=arrival.host, pid=arrival.pid, rank=arrival.rank)
+        if isinstance(ring, str):
+            self._leave_out(path, header, ring)
+            return
+        header = header._replace(command=ring.command)
+        batcher = Batcher(self._orders.origin_ns)
+        if path != self._main and not self._has_room():
+            self._leave_out(path, header, "too many processes at once for `ulimit -n`")
+        elif file := self._open(path, header, batcher.stacks):
+            self._recordings.append(_Recording(arrival.pid, ring, batcher, file, self._orders))
+            return
+        ring.close()
 
-    def _path_for(self, ring: Ring) -> Path:
+    def _has_room(self) -> bool:
+        if len(self._recordings) >= self._most_recordings:
+            for recording in list(self._recordings):  # Some may have ended by now.
+                self._attend_to(recording)
+        return len(self._recordings) < self._most_recordings
+
+    def _attend_to(self, recording: "_Recording", *, last_time: bool = False) -> None:
+        # Both are asked first, so that no last row can come in between.
+        stopped = recording.ring.cause_of_giving_up()
+        ends = stopped is not None or not process_lives(recording.pid)
+        try:
+            ends = recording.write(everything=ends or last_time) or ends
+        except Exception as error:  # Whatever it is, the other processes' traces go on.
+            ends, stopped = True, _cause_of(error)
+        if stopped is not None:
+            self._tell_stopped(recording.file.path, stopped)
+        if ends:
+            self._recordings.remove(recording)
+            recording.close(stopped)
+
+    def _path_for(self, arrival: Arrival) -> Path:
         orders, base, main = self._orders, Path(self._orders.path), str(self._main)
-        is_main = orders.starter == (ring.pid if orders.records_starter else ring.parent_pid)
-        if is_main and main not in self.written:
+        is_main = orders.starter == (arrival.pid if orders.records_starter else arrival.parent_pid)
+        if is_main and not self._main_is_taken:
             return self._main
-        rank = "" if ring.rank is None else f".rank{ring.rank}"
-        marks = [rank] * bool(rank) + [f"{rank}.pid{ring.pid}"]
+        rank = "" if arrival.rank is None else f".rank{arrival.rank}"
+        marks = [rank] * bool(rank) + [f"{rank}.pid{arrival.pid}"]
         marks.append(f"{marks[-1]}.{len(self.written)}")  # Ids are reused, and kept over an exec.
         paths = (base.with_name(f"{base.stem}{mark}{base.suffix}") for mark in marks)
         return next(path for path in paths if str(path) not in [main, *self.written])
 
-    def _open(self, path: Path, header: Header) -> TraceFile | None:
+    def _open(self, path: Path, header: Header, stacks: Stacks) -> TraceFile | None:
+        self._main_is_taken |= path == self._main
         try:
-            file = TraceFile(path, header, self._orders.max_size)
+            file = TraceFile(path, header, stacks, self._orders.max_size)
         except OSError as error:
-            self._give_up(path, error)
+            self._tell_stopped(path, _cause_of(error))
             return None
+        if path == self._main:
+            os.close(self._orders.claim)  # It would keep the old file's space after a rewrite.
+        file.lock()
         self.written.append(str(path))
         return file
 
-    def _give_up(self, path: Path, error: OSError) -> None:
-        cause = os.strerror(error.errno) if error.errno else str(error)
-        problem = f"The recording to {str(path)!r} stopped early: {cause}. The program goes on."
-        self.problems.append(problem)
+    def _leave_out(self, path: Path, header: Header, cause: str) -> None:
+        """It gets a trace without rows, so that a report of the job names it."""
+        self._tell(f"Process {header.pid} is not recorded: {cause}.")
+        if file := self._open(path, header, Stacks()):
+            file.close(cause)
+
+    def _tell_stopped(self, path: Path, cause: str) -> None:
+        self._tell(f"The recording to {str(path)!r} stopped early: {cause}.")
+
+    def _tell(self, problem: str) -> None:
+        self.problems.append(f"{problem} The program goes on.")
         with contextlib.suppress(OSError):  # It may be on the same disk.
-            print(f"gpuheap: {problem}", file=sys.stderr, flush=True)
+            print(f"gpuheap: {self.problems[-1]}", file=sys.stderr, flush=True)
+
+
+def process_lives(pid: int) -> bool:
+    """One that has ended and waits to be collected does not."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    except OSError:
+        return True
+    # The state is that of the first thread, which others may outlast.
+    state, threads = fields[0], int(fields[17])
+    return state != b"Z" or threads > 1
+
+
+def _cause_of(error: Exception) -> str:
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else repr(error)
 
 
 class _Recording:
-    def __init__(self, ring: Ring, file: TraceFile, orders: Orders) -> None:
+    def __init__(
+        self, pid: int, ring: Ring, batcher: Batcher, file: TraceFile, orders: Orders
+    ) -> None:
+        self.pid = pid
         self.ring = ring
         self.file = file
-        self._batcher = Batcher(orders.origin_ns)
-        self._rows_a_batch = _MOST_ROWS_A_BATCH
+        self._batcher = batcher
+        self._rows_a_batch = min(ROWS_A_BATCH, max(ring.capacity // 2, 1))
         if orders.max_size is not None:
             self._rows_a_batch = min(self._rows_a_batch, orders.max_size // _BYTES_OF_CAP_A_ROW)
         self._due = 0.0
@@ -123,6 +190,8 @@ class _Recording:
             return False
         self._due = time.monotonic() + _LONGEST_DELAY
         left = self.ring.waiting()  # A job that is quicker than the writer must not keep it here.
+        if not everything:  # Nor may the other processes wait long for their turn.
+            left = min(left, self._rows_a_batch)
         while left > 0:
             rows = self.ring.take(min(left, self._rows_a_batch))
             left -= len(rows)
@@ -132,6 +201,6 @@ class _Recording:
                 return True
         return False
 
-    def close(self) -> None:
+    def close(self, stopped: str | None) -> None:
         self.ring.close()
-        self.file.close()
+        self.file.close(stopped)

@@ -4,17 +4,28 @@ import contextlib
 import fcntl
 import io
 import math
-from collections.abc import Generator, Iterable
+import os
+import stat
+import threading
+from collections.abc import Generator
 from pathlib import Path
 
 import pyarrow
 
-from gpuheap.trace.schema import Header, schema_with
+from gpuheap.trace.schema import Header
 from gpuheap.trace.writing.capping import Start
+from gpuheap.trace.writing.stacks import Stacks
+from gpuheap.trace.writing.stream import Stream
+from gpuheap.trace.writing.successor import Successor
 
-# A rewrite reads so much for each byte that is added, and so ends before the file reaches its cap.
-_REWRITE_FROM, _PACE = 0.75, 8
-_SHARE_KEPT = 0.4
+# Of the room that the live blocks leave under the cap: how much is used when a rewrite begins, how
+# much of that it keeps, and how much more may be added before it must have read the whole file.
+_REWRITE_FROM, _SHARE_KEPT, _SHARE_MEANWHILE = 0.75, 0.4, 0.1
+# Live blocks that need more of the cap than this raise it, or each batch would take a rewrite.
+_LARGEST_SHARE_LIVE = 0.8
+
+# A rewrite holds two more descriptors, so only a few are spread out at a time.
+_gradual_rewrites = threading.Semaphore(4)
 
 
 class TraceFile:
@@ -23,95 +34,84 @@ class TraceFile:
     Raises OSError if the disk is full, and leaves the batches before that.
     """
 
-    def __init__(self, path: Path, header: Header, max_size: int | None) -> None:
+    def __init__(self, path: Path, header: Header, stacks: Stacks, max_size: int | None) -> None:
         self.path = path
-        self._header = header
-        self._max_size = max_size if not path.exists() or path.is_file() else None
-        self._stream = _Stream(path, header)
-        self._shortened_to = 0
+        self._stacks = stacks
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(io.FileIO(path, "w"))
+            self._stream = Stream(file, header, stacks)
+            on_failure.pop_all()
+        self._max_size = max_size if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
+        self._live_size = 0  # Of the file's start after the last rewrite.
         self._rewrite: Generator[int, None, None] | None = None
+        self._read = self._may_read = 0.0
 
-    def write(self, batch: pyarrow.RecordBatch) -> None:
+    def lock(self) -> None:
+        _lock(self._stream.file)
+
+    def write(self, events: pyarrow.RecordBatch) -> None:
         before = self._stream.size
-        self._stream.write([batch])
-        # If the live blocks alone outgrow the cap, the file must, and is not rewritten each time.
-        due = max(_REWRITE_FROM * (self._max_size or math.inf), 1.5 * self._shortened_to)
-        if self._max_size and self._rewrite is None and self._stream.size > due:
-            self._rewrite = self._drop_old_events(int(_SHARE_KEPT * self._max_size))
-        self._advance_rewrite(_PACE * (self._stream.size - before))
+        self._stream.write([events])
+        if self._max_size is None:
+            return
+        added, room = self._stream.size - before, self._limit() - self._live_size
+        if self._rewrite is None and self._stream.size > self._live_size + _REWRITE_FROM * room:
+            self._begin_rewrite(_SHARE_KEPT * room)
+        self._advance_rewrite(added * self._limit() / (_SHARE_MEANWHILE * room))
+        # Pacing goes by estimates, and this does not.
+        if self._stream.size > self._limit():
+            self._advance_rewrite(math.inf)
+        if self._stream.size > self._limit():
+            self._begin_rewrite(bytes_to_keep=0)
+            self._advance_rewrite(math.inf)
 
-    def close(self) -> None:
+    def close(self, stopped: str | None = None) -> None:
+        """`stopped` is why the trace ends before its process does."""
         if self._rewrite is not None:
-            with contextlib.closing(self._rewrite), contextlib.suppress(OSError):
-                if self._max_size and self._stream.size > self._max_size:
-                    self._advance_rewrite(math.inf)
-        self._stream.close()
+            self._rewrite.close()
+        self._stream.close(stopped)
+
+    def _limit(self) -> float:
+        return max(self._max_size or math.inf, self._live_size / _LARGEST_SHARE_LIVE)
+
+    def _begin_rewrite(self, bytes_to_keep: float) -> None:
+        self._rewrite = self._drop_events_before(self._stream.size - bytes_to_keep)
+        self._read = self._may_read = 0
 
     def _advance_rewrite(self, nbytes: float) -> None:
-        while self._rewrite is not None and nbytes > 0:
+        self._may_read += nbytes
+        while self._rewrite is not None and self._read < self._may_read:
             try:
-                nbytes -= next(self._rewrite)
+                self._read = next(self._rewrite)
             except StopIteration:
                 self._rewrite = None
 
-    def _drop_old_events(self, bytes_to_keep: int) -> Generator[int, None, None]:
-        """Yield the bytes of each small step. The job would stall if a large file took one."""
-        target = self.path.resolve()
-        successor = target.with_name(f".{target.name}.new")
-        start, cut = Start(self._header), self._stream.size - bytes_to_keep
+    def _drop_events_before(self, cut: float) -> Generator[int, None, None]:
+        """Yield how far it has read. The job would stall if a large file took one step."""
+        old, start = self._stream, Start(self._stream.header)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(successor.unlink, missing_ok=True)
-            file = cleanup.enter_context(target.open("rb", buffering=0))
-            batches, read = pyarrow.ipc.open_stream(file), 0
-            while read < cut:
-                start.add(batches.read_next_batch())
-                step, read = file.tell() - read, file.tell()
-                yield step
-            stream = _Stream(successor, start.header)
-            stream.write(start.remains())
-            for batch in batches:  # Those that come meanwhile too.
-                stream.write([batch])
-                step, read = file.tell() - read, file.tell()
-                yield step
-            successor.replace(target)
-        self._stream.close()
-        self._stream, self._header, self._shortened_to = stream, start.header, stream.size
+            if gradual := _gradual_rewrites.acquire(blocking=False):
+                cleanup.callback(_gradual_rewrites.release)
+            batches = cleanup.enter_context(contextlib.closing(old.read_back()))
+            for events, offset in batches:
+                start.add(events)
+                if offset >= cut:
+                    break
+                if gradual:
+                    yield offset
+            successor = cleanup.enter_context(contextlib.closing(Successor(old.file, self.path)))
+            _lock(successor.file)
+            new = Stream(successor.file, start.header, self._stacks)
+            new.write(start.remains())
+            live_size = new.size
+            for events, offset in batches:
+                new.write([events])
+                if gradual:
+                    yield offset
+            new.file = successor.take_over()
+            self._stream, self._live_size = new, live_size
 
 
-class _Stream:
-    def __init__(self, path: Path, header: Header) -> None:
-        self.size = 0
-        self._file = path.open("wb", buffering=0)
-        with contextlib.suppress(OSError):  # It warns off other recordings, where locks exist.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._encoded = io.BytesIO()
-        options = pyarrow.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-        schema = schema_with(header)
-        self._encoder = pyarrow.ipc.new_stream(self._encoded, schema, options=options)
-        # Arrow writes the schema with the first batch, and a trace may never get one.
-        self.write([pyarrow.RecordBatch.from_pylist([], schema)])
-
-    def write(self, batches: Iterable[pyarrow.RecordBatch]) -> None:
-        for batch in batches:
-            self._encoder.write_batch(batch)
-            self._flush()
-
-    def close(self) -> None:
-        with self._file, contextlib.suppress(OSError):  # Readers do without the end marker.
-            self._encoder.close()
-            self._flush()
-
-    def _flush(self) -> None:
-        data = memoryview(self._encoded.getvalue())
-        self._encoded.seek(0)
-        self._encoded.truncate()
-        try:
-            written = 0
-            while written < len(data):
-                written += self._file.write(data[written:])
-        except OSError:
-            with contextlib.suppress(OSError):
-                self._file.truncate(self.size)
-                self._file.seek(self.size)
-            raise
-        self.size += written
+def _lock(file: io.FileIO) -> None:
+    with contextlib.suppress(OSError):  # It warns off other recordings, where locks exist.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,74 @@
+"""From arrays of numbers to the columns of a trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import pyarrow
+from numpy.typing import NDArray
+
+from gpuheap.trace.schema import COLUMNS, OP_NAMES
+
+ROWS_A_BATCH = 2**16
+
+
+class Texts:
+    """Numbers texts from 1, so that whole columns of them are handled as integers."""
+
+    def __init__(self, first: Sequence[str] = ()) -> None:
+        self._texts = ["", *first]
+        self._numbers = {text: number for number, text in enumerate(first, 1)}
+
+    def number(self, text: str | None) -> int:
+        if text is None:
+            return 0
+        if text not in self._numbers:
+            self._numbers[text] = len(self._texts)
+            self._texts.append(text)
+        return self._numbers[text]
+
+    def column(self, numbers: NDArray[Any]) -> pyarrow.DictionaryArray:
+        return text_column(numbers, self._texts)
+
+
+def numbers_of(batch: pyarrow.RecordBatch, column: str) -> NDArray[Any]:
+    """With 0 for a null."""
+    return numpy.asarray(batch[column].fill_null(0))
+
+
+def op_column(ops: NDArray[Any]) -> pyarrow.DictionaryArray:
+    return pyarrow.DictionaryArray.from_arrays(ops.astype("i1"), OP_NAMES)
+
+
+def batch_of(columns: dict[str, pyarrow.Array]) -> pyarrow.RecordBatch:
+    """The columns that are left out are null."""
+    rows = len(columns["op"])
+    arrays = [
+        columns[field.name] if field.name in columns else pyarrow.nulls(rows, field.type)
+        for field in COLUMNS
+    ]
+    return pyarrow.record_batch(arrays, schema=COLUMNS)
+
+
+def with_column(
+    batch: pyarrow.RecordBatch, name: str, column: pyarrow.Array
+) -> pyarrow.RecordBatch:
+    return batch.set_column(batch.schema.get_field_index(name), name, column)
+
+
+def masked(values: NDArray[Any], column: str, used: NDArray[numpy.bool_]) -> pyarrow.Array:
+    dtype = COLUMNS.field(column).type.to_pandas_dtype()
+    # Zeros under the nulls compress to nothing.
+    return pyarrow.array(values.astype(dtype) * used, mask=~used)
+
+
+def text_column(numbers: NDArray[Any], texts: list[str]) -> pyarrow.DictionaryArray:
+    """With only the texts that occur, so that a batch stands alone and stays small."""
+    occurs = numpy.zeros(len(texts), bool)
+    occurs[numbers] = True
+    occurs[0] = False
+    indices = pyarrow.array(
+        numpy.maximum(occurs.cumsum(dtype="i4") - 1, 0)[numbers], mask=numbers == 0
+    )
+    dictionary = pyarrow.array([texts[at] for at in numpy.flatnonzero(occurs)], pyarrow.string())
+    return pyarrow.DictionaryArray.from_arrays(indices, dictionary)
