@@ -63,9 +63,10 @@ std::string utf8_of(PyObject* text) {
     if (frame.has_begun()) levels.push_back({frame});
   });
   std::uint64_t fingerprint = mix(3, parent);
-  for (auto level = levels.rbegin(); level != levels.rend(); ++level) {
-    fingerprint = mix(fingerprint, address_of(level->frame.instruction));
-    level->fingerprint = fingerprint = mix(fingerprint, identity_of(level->frame.code));
+  for (std::size_t index = levels.size(); index-- > 0;) {
+    Level& level = levels[index];
+    fingerprint = mix(fingerprint, address_of(level.frame.instruction));
+    level.fingerprint = fingerprint = mix(fingerprint, identity_of(level.frame.code));
   }
   StackId stack = kNoStack;
   std::size_t unknown = 0;

@@ -36,6 +36,7 @@ class CheckedStream(io.RawIOBase):
         self.unpacked_bytes = 0
         self._file = file
         self._batch_began_at = 0
+        self._within_batch = False  # Its dictionaries have come, and its rows have not.
         self._message = io.BytesIO()
 
     def readable(self) -> bool:
@@ -49,6 +50,8 @@ class CheckedStream(io.RawIOBase):
 
     def _next_message(self) -> bytes:
         try:
+            if self._within_batch and not self._file.peek(1):
+                raise Unreadable("cut short")
             if (head := _read_head(self._file)) is None:
                 return b""
             body = _read_exactly(self._file, head.body_length)
@@ -56,6 +59,7 @@ class CheckedStream(io.RawIOBase):
         except struct.error:
             raise Unreadable("damaged: a batch's description is garbled") from None
         _check_size(self.unpacked_bytes - self._batch_began_at)
+        self._within_batch = head.kind == _DICTIONARY_BATCH
         if head.kind == _RECORD_BATCH:
             self._batch_began_at = self.unpacked_bytes
         return head.raw + body

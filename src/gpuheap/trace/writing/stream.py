@@ -45,7 +45,7 @@ class Stream:
 
     def close(self, stopped: str | None) -> None:
         with self.file, contextlib.suppress(OSError):  # Readers do without the end marker.
-            if stopped is not None:
+            if stopped is not None and os.fstat(self.file.fileno()).st_size == self.size:
                 # Into the room that the header has kept for it, since the disk may have no other.
                 text = header_text(self.header._replace(stopped=stopped))
                 os.pwrite(self.file.fileno(), text, self._header_at)
