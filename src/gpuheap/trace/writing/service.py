@@ -1,6 +1,8 @@
 """Serving every process that joins a recording."""
 
 import contextlib
+import io
+import itertools
 import os
 import resource
 import socket
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gpuheap
+from gpuheap.output_kinds import TRACE
+from gpuheap.outputs import first_free, is_foreign, marked, numbered
 from gpuheap.trace.schema import Header, Op
 from gpuheap.trace.writing.arrivals import Arrival, Arrivals
 from gpuheap.trace.writing.batches import Batcher
@@ -46,6 +50,7 @@ class Service:
         self._orders = orders
         self._main = Path(orders.main_path)
         self._main_is_taken = False
+        self._claim = io.FileIO(orders.claim, "w")
         self._arrivals = Arrivals(Path(orders.folder), socket.socket(fileno=orders.listener))
         self._recordings: list[_Recording] = []
         self._header = Header(gpuheap.__version__, started=orders.started, observed=orders.observed)
@@ -71,21 +76,22 @@ class Service:
         if not self._main_is_taken:
             header = self._header._replace(host=socket.gethostname())
             batcher = Batcher(self._orders.origin_ns)
-            if file := self._open(self._main, header, batcher.stacks):
+            if file := self._open(self._path_of_main(), header, batcher.stacks):
                 with contextlib.suppress(OSError):  # It only tells that nothing was killed.
                     for batch in batcher.batches(end_row()):
                         file.write(batch)
                 file.close()
 
     def _begin(self, arrival: Arrival) -> None:
-        path, ring = self._path_for(arrival), arrival.ring
+        is_main, ring = self._is_main(arrival), arrival.ring
+        path = self._path_of_main() if is_main else self._path_of_other(arrival)
         header = self._header._replace(host=arrival.host, pid=arrival.pid, rank=arrival.rank)
         if isinstance(ring, str):
             self._leave_out(path, header, ring)
             return
         header = header._replace(command=ring.command)
         batcher = Batcher(self._orders.origin_ns)
-        if path != self._main and not self._has_room():
+        if not (is_main or self._has_room()):
             self._leave_out(path, header, "too many processes at once for `ulimit -n`")
         elif file := self._open(path, header, batcher.stacks):
             self._recordings.append(_Recording(arrival.pid, ring, batcher, file, self._orders))
@@ -112,43 +118,53 @@ class Service:
             self._recordings.remove(recording)
             recording.close(stopped)
 
-    def _path_for(self, arrival: Arrival) -> Path:
-        orders, base, main = self._orders, Path(self._orders.path), str(self._main)
-        is_main = orders.starter == (arrival.pid if orders.records_starter else arrival.parent_pid)
-        if is_main and not self._main_is_taken:
-            return self._main
+    def _is_main(self, arrival: Arrival) -> bool:
+        pid = arrival.pid if self._orders.records_starter else arrival.parent_pid
+        return pid == self._orders.starter and not self._main_is_taken
+
+    def _path_of_other(self, arrival: Arrival) -> Path:
+        base = Path(self._orders.path)
         rank = "" if arrival.rank is None else f".rank{arrival.rank}"
-        marks = [rank] * bool(rank) + [f"{rank}.pid{arrival.pid}"]
-        marks.append(f"{marks[-1]}.{len(self.written)}")  # Ids are reused, and kept over an exec.
-        paths = (base.with_name(f"{base.stem}{mark}{base.suffix}") for mark in marks)
-        return next(path for path in paths if str(path) not in [main, *self.written])
+        # Numbers follow, since ids are reused, and kept over an exec.
+        by_pid = numbered(base, f"{rank}.pid{arrival.pid}")
+        paths = itertools.chain([marked(base, rank)] * bool(rank), by_pid)
+        return first_free(paths, TRACE, used=[str(self._main), *self.written])
+
+    def _path_of_main(self) -> Path:
+        self._main_is_taken = True
+        if not is_foreign(self._main, TRACE):
+            return self._main
+        path = first_free(numbered(self._main), TRACE)
+        self._tell(
+            f"Something else has written {str(self._main)!r}, so the trace is in {str(path)!r}."
+        )
+        return path
 
     def _open(self, path: Path, header: Header, stacks: Stacks) -> TraceFile | None:
-        self._main_is_taken |= path == self._main
         try:
             file = TraceFile(path, header, stacks, self._orders.max_size)
         except OSError as error:
             self._tell_stopped(path, _cause_of(error))
             return None
         if path == self._main:
-            os.close(self._orders.claim)  # It would keep the old file's space after a rewrite.
+            self._claim.close()  # It would keep the old file's space after a rewrite.
         file.lock()
         self.written.append(str(path))
         return file
 
     def _leave_out(self, path: Path, header: Header, cause: str) -> None:
         """It gets a trace without rows, so that a report of the job names it."""
-        self._tell(f"Process {header.pid} is not recorded: {cause}.")
+        self._tell(f"Process {header.pid} is not recorded: {cause}. The program goes on.")
         if file := self._open(path, header, Stacks()):
             file.close(cause)
 
     def _tell_stopped(self, path: Path, cause: str) -> None:
-        self._tell(f"The recording to {str(path)!r} stopped early: {cause}.")
+        self._tell(f"The recording to {str(path)!r} stopped early: {cause}. The program goes on.")
 
     def _tell(self, problem: str) -> None:
-        self.problems.append(f"{problem} The program goes on.")
+        self.problems.append(problem)
         with contextlib.suppress(OSError):  # It may be on the same disk.
-            print(f"gpuheap: {self.problems[-1]}", file=sys.stderr, flush=True)
+            print(f"gpuheap: {problem}", file=sys.stderr, flush=True)
 
 
 def process_lives(pid: int) -> bool:
@@ -165,7 +181,9 @@ def process_lives(pid: int) -> bool:
 
 
 def _cause_of(error: Exception) -> str:
-    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else repr(error)
+    if not isinstance(error, OSError):
+        return repr(error)
+    return os.strerror(error.errno) if error.errno else str(error)
 
 
 class _Recording:

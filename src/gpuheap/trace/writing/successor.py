@@ -8,6 +8,8 @@ import stat
 import tempfile
 from pathlib import Path
 
+from gpuheap.outputs import GrowingFile
+
 _PREFIX = ".gpuheap-"
 
 
@@ -21,11 +23,12 @@ class Successor:
             descriptor, name = tempfile.mkstemp(prefix=_PREFIX, dir=self._target.parent)
         except OSError:  # A file may be writable in a folder that is not.
             descriptor, name = tempfile.mkstemp(prefix=_PREFIX)
-        self.file = io.FileIO(descriptor, "r+")
+        self.file = GrowingFile(descriptor, "r+")
         self._path: Path | None = Path(name)
 
     def take_over(self) -> io.FileIO:
         """Return the one file that stays open, positioned at the end of the new contents."""
+        self._original.write(b"")  # It raises if the job has taken the file over.
         # A rename shows a reader the old trace or the new one, and never a mixture.
         with contextlib.suppress(OSError):
             if self._path is not None and self._pass_for_original(self._path):

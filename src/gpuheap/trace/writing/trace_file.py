@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow
 
+from gpuheap import outputs
 from gpuheap.trace.schema import Header
 from gpuheap.trace.writing.capping import Start
 from gpuheap.trace.writing.stacks import Stacks
@@ -38,7 +39,7 @@ class TraceFile:
         self.path = path
         self._stacks = stacks
         with contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(io.FileIO(path, "w"))
+            file = on_failure.enter_context(outputs.open_trace(path))
             self._stream = Stream(file, header, stacks)
             on_failure.pop_all()
         self._max_size = max_size if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
