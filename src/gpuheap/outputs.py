@@ -15,7 +15,6 @@ import io
 import itertools
 import os
 import re
-import shutil
 import stat
 import tempfile
 from collections.abc import Container, Iterable, Iterator
@@ -138,15 +137,6 @@ def open_trace(path: Path) -> io.FileIO:
     with _open(path, TRACE) as file:
         file.truncate(0)
         return GrowingFile(os.dup(file.fileno()), "r+")
-
-
-def temporary_beside(path: Path) -> Path:
-    """Make an empty file that can be renamed to `path`, under a name that nobody else has."""
-    descriptor, name = tempfile.mkstemp(prefix=".gpuheap-", dir=path.parent)
-    os.close(descriptor)
-    with contextlib.suppress(OSError):  # Some file systems have no modes.
-        shutil.copymode(path, name)
-    return Path(name)
 
 
 def for_another_process(path: str | os.PathLike[str]) -> Path:
