@@ -116,7 +116,8 @@ void bind_drivers(nb::module_& module) {
         return self.streams().end_capture(stream);
       });
 
-  module.def("open_driver", &open_driver, nb::rv_policy::reference);
+  module.def("open_driver", nb::overload_cast<std::string_view, int>(&open_driver),
+             nb::rv_policy::reference);
   module.def(
       "current_device",
       [](std::string_view name) -> Driver& { return current_device(driver_kind(name)); },

@@ -30,7 +30,8 @@ int guarded(Call call) {
 Heap& unwrap(gpuheapHeap* heap) { return *reinterpret_cast<Heap*>(heap); }
 
 StreamRef stream_for(const Heap& heap, const gpuheapAdapterStream& stream) {
-  return {address_of(stream.handle), stream.pooled != 0 ? StreamKind::Lasting : StreamKind::Borrowed,
+  return {address_of(stream.handle),
+          stream.pooled != 0 ? StreamKind::Lasting : StreamKind::Borrowed,
           stream.device == heap.driver().device() ? nullptr : &open_driver("cuda", stream.device)};
 }
 

@@ -35,7 +35,7 @@ Extent* Backing::growth_site(Arena arena, std::size_t size) {
 }
 
 Extent* Backing::grow(Arena arena, Extent* site, std::size_t shortfall, std::size_t ceiling,
-                   Lane& lane) {
+                      Lane& lane) {
   const std::size_t least = round_up(shortfall, kGranule);
   const std::size_t room = round_down(ledger_.room(ceiling), kGranule);
   if (least > room) return nullptr;

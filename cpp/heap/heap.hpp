@@ -196,7 +196,7 @@ class Heap {
   std::size_t inspected_allocations_ = 0;  // Under way, and maybe writing to their loans.
   Patience patience_;
   std::uint64_t promised_to_ = 0;  // A thread's number.
-  Epoch abandoned_at_ = kForever;          // The first `try_close`: later work is not the heap's.
+  Epoch abandoned_at_ = kForever;  // The first `try_close`: later work is not the heap's.
   Driver& driver_;
   std::uint32_t id_;
   bool stitching_;

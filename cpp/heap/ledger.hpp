@@ -122,7 +122,9 @@ class Ledger {
     Stats stats;
   };
 
-  static std::size_t left_of(std::size_t all, std::size_t used) { return all - std::min(all, used); }
+  static std::size_t left_of(std::size_t all, std::size_t used) {
+    return all - std::min(all, used);
+  }
 
   // `nbytes` may have wrapped, for a decrease.
   static void count(auto& figures, std::uint64_t nbytes, std::uint64_t allocations) {

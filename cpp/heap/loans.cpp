@@ -117,7 +117,8 @@ void Loans::end(Address address, Ending ending) {
   allocator_.destroy_block(*entry.block);
 }
 
-// On its own lane, its library's rules hold for it. A slab's slot cannot change lanes, and is parked.
+// On its own lane, its library's rules hold for it. A slab's slot cannot change lanes, and is
+// parked.
 void Loans::free_in_order(Block& block) {
   if (Lane* own = block.used_on.front();
       block.place.slab == nullptr && own->kind != StreamKind::Device) {

@@ -69,7 +69,8 @@ Place Placement::take_large(const Wish& wish, Source source) {
   constexpr std::uint64_t kRestless = 512;
   if (source == Source::Own && timeline_.several_streams() &&
       backing_.mapping_calls_since_growth() >= kRestless) {
-    return carry_out(plan_block(finder(wish, source).likely_runs(), wish.size, wish.alignment, nullptr));
+    return carry_out(
+        plan_block(finder(wish, source).likely_runs(), wish.size, wish.alignment, nullptr));
   }
   return carry_out(plan(finder(wish, source).likely_runs(), wish));
 }

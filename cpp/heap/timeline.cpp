@@ -149,7 +149,8 @@ void Timeline::fence(Lane& lane) {
     return;
   }
   FenceRecorder& recorder = driver.recorder();
-  std::unique_ptr<Fence> fence = lane.lasts() ? recorder.fence(lane.stream) : recorder.fence_device();
+  std::unique_ptr<Fence> fence =
+      lane.lasts() ? recorder.fence(lane.stream) : recorder.fence_device();
   if (fence == nullptr) return;
   add_fence(lane, now_++, std::move(fence));
   collect_fences(lane);
@@ -201,9 +202,9 @@ void Timeline::retire_lanes(const std::function<void(Lane&)>& hand_over) {
   for (auto next = others_.begin(); next != others_.end();) {
     const auto entry = next++;
     Lane& lane = entry->second;
-    const bool finished = lane.kind == StreamKind::Graph
-                              ? lane.passed == kForever
-                              : lane.kind == StreamKind::Borrowed && horizon(lane) >= lane.last_free;
+    const bool finished = lane.kind == StreamKind::Graph ? lane.passed == kForever
+                                                         : lane.kind == StreamKind::Borrowed &&
+                                                               horizon(lane) >= lane.last_free;
     if (!finished || lane.references > 0) continue;
     hand_over(lane);
     std::erase(lanes_, &lane);

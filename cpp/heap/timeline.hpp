@@ -16,7 +16,8 @@ class Timeline {
   // nobody has declared. So it is recorded only for memory that is needed now.
   enum class Reach : std::uint8_t {
     Streams,
-    InsteadOfGrowth,  // The device, if no such capture is likely or the memory has no other way back.
+    InsteadOfGrowth,  // The device, if no such capture is likely or the memory has no other way
+                      // back.
     Device,
   };
 

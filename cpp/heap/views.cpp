@@ -50,9 +50,7 @@ bool Views::over_bound() const {
 }
 
 // Work queued before the free may still use the view's addresses, and unmapping does not wait.
-bool Views::unused(const View& view) {
-  return view.epoch <= Timeline::horizon(*view.lane);
-}
+bool Views::unused(const View& view) { return view.epoch <= Timeline::horizon(*view.lane); }
 
 // Views that a stream still uses stay, over the bound if need be: an allocation must not wait.
 void Views::evict() {

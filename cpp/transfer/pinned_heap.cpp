@@ -73,7 +73,8 @@ Address PinnedHeap::try_allocate(std::size_t nbytes, Driver* device, Library lib
   const std::size_t size = round_up(nbytes, alignment_for(nbytes));
   Lock lock(lock_);
   Piece* piece = state_->recent;
-  if (piece != nullptr && piece->span.size() == size && piece->shelf.library == library) [[likely]] {
+  if (piece != nullptr && piece->span.size() == size && piece->shelf.library == library)
+      [[likely]] {
     state_->recent = nullptr;
   } else {
     piece = find_piece(lock, size, {library, size <= options_.largest_small}, device);
@@ -152,8 +153,9 @@ Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver*
 // As on the device, what a graph may name goes only to the same library, and for the same size.
 Piece* PinnedHeap::take_named(std::size_t size, Shelf shelf) {
   std::vector<Piece*>& named = state_->named;
-  const auto found = std::ranges::find_if(
-      named, [&](const Piece* piece) { return piece->span.size() == size && piece->shelf == shelf; });
+  const auto found = std::ranges::find_if(named, [&](const Piece* piece) {
+    return piece->span.size() == size && piece->shelf == shelf;
+  });
   if (found == named.end()) return nullptr;
   Piece* piece = *found;
   named.erase(found);

@@ -62,6 +62,11 @@ inline void answer(const cuDevicePrimaryCtxRetain_params& p) {
   *p.pctx = reinterpret_cast<CUcontext>(&fault);
 }
 
+inline void answer(const cuDevicePrimaryCtxGetState_params& p) {
+  *p.flags = 0;
+  *p.active = 1;
+}
+
 inline void answer(const cuCtxGetCurrent_params& p) { *p.pctx = contexts[top_context]; }
 inline void answer(const cuCtxSetCurrent_params& p) { contexts[top_context] = p.ctx; }
 

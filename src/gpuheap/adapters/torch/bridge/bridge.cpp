@@ -84,7 +84,9 @@ class Bridge final : public Forwarder {
     device(index).close_pool(pool);
   }
 
-  void releasePool(DeviceIndex index, MempoolId_t pool) override { device(index).release_pool(pool); }
+  void releasePool(DeviceIndex index, MempoolId_t pool) override {
+    device(index).release_pool(pool);
+  }
 
   void drop_failed_captures() {
     for (Device* each : devices()) {

@@ -10,7 +10,8 @@
 namespace gpuheap::bridge {
 
 // Tells the heap of PyTorch's graphs on one device. An allocator hears of them only through their
-// pools: one is opened just before the capture begins, closed after it, and released with the graph.
+// pools: one is opened just before the capture begins, closed after it, and released with the
+// graph.
 class Graphs {
  public:
   explicit Graphs(const SharedHeap& heap) : heap_(heap) {}
@@ -22,7 +23,8 @@ class Graphs {
     gpuheapAdapterGraph* declared = nullptr;
     check(gpuheapAdapterDeclareCapture(heap_.get(), &declared));
     const std::lock_guard guard(mutex_);
-    graphs_.push_back({pool, stream, std::this_thread::get_id(), {declared, gpuheapAdapterDropGraph}});
+    graphs_.push_back(
+        {pool, stream, std::this_thread::get_id(), {declared, gpuheapAdapterDropGraph}});
   }
 
   void pool_closed(MempoolId_t pool) {
