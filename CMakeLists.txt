@@ -58,6 +58,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap ${binding_sources})
+# nanobind's statics are made under the GIL and need no guards. Without them, a test can hold both
+# libraries to having none: see cpp/base/lazy.hpp.
+get_target_property(nanobind_library _core LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+target_compile_options(${nanobind_library} PRIVATE -fno-threadsafe-statics)
 target_link_libraries(_core PRIVATE gpuheap)
 target_compile_options(_core PRIVATE ${warnings})
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")

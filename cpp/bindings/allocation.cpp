@@ -22,7 +22,13 @@ Allocation::Allocation(std::shared_ptr<Heap> heap, Address address, nb::handle o
     : heap_(std::move(heap)), address_(address), owner_(nb::borrow(owner)) {}
 
 Allocation::~Allocation() {
-  if (!owner_.is_valid()) heap_->try_free(address_, foreign_stream_.is_valid());
+  if (!owner_.is_valid()) heap_->try_free(address_, foreign_stream_exists());
+}
+
+// The collector finalizes the objects of a cycle in any order, and that may destroy the stream.
+bool Allocation::foreign_stream_exists() const {
+  return foreign_stream_.is_valid() && !collected_ &&
+         PyObject_GC_IsFinalized(foreign_stream_.ptr()) == 0;
 }
 
 void Allocation::require_usable() const {
@@ -52,7 +58,20 @@ StreamHandle Allocation::reachable_stream() const {
   return stream_.handle;
 }
 
-Claim::Claim(std::shared_ptr<Allocation> allocation) : allocation_(std::move(allocation)) {
+int StreamHold::traverse(visitproc visit, void* arg) const {
+  if (empty()) return 0;
+  if (allocation_->reporter_ == nullptr) allocation_->reporter_ = this;
+  if (allocation_->reporter_ == this) Py_VISIT(allocation_->foreign_stream_.ptr());
+  Py_VISIT(stream_.ptr());
+  return 0;
+}
+
+void StreamHold::note_collection() const {
+  if (!empty()) allocation_->collected_ = true;
+}
+
+Claim::Claim(std::shared_ptr<Allocation> allocation)
+    : stream_hold(allocation), allocation_(std::move(allocation)) {
   allocation_->require_usable();
   allocation_->heap()->claim();
 }

@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "base/lazy.hpp"
 #include "heap/registry.hpp"
 
 namespace gpuheap::bindings {
@@ -14,6 +15,7 @@ void bind_interpreter_lock();
 void bind_drivers(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_heaps(nb::module_& module);
+void bind_pressure(nb::module_& module);
 void bind_exports(nb::module_& module);
 void bind_pinned(nb::module_& module);
 void bind_pointers(nb::module_& module);
@@ -25,6 +27,13 @@ void bind_checker(nb::module_& module);
 
 nb::handle invalid_argument_type();  // For a slot, which cannot throw.
 
+// `nb::type`, without its search on every call.
+template <class Type>
+nb::handle type_of() {
+  static constinit Lazy<nb::handle> type;
+  return type.get(nb::type<Type>);
+}
+
 // Null for any other object, and for one that `__new__` made and nothing initialised.
 template <class Type>
 Type* instance_of(nb::handle object) {
@@ -32,7 +41,8 @@ Type* instance_of(nb::handle object) {
   return usable ? nb::inst_ptr<Type>(object) : nullptr;
 }
 
-// Runs `body` with the GIL from any thread, unless the interpreter has shut down.
+// Runs `body` with the GIL from any thread, unless the interpreter has shut down. A body that runs
+// Python code needs `call_python` instead.
 void with_interpreter(const std::function<void()>& body);
 
 // Runs `call`, which queues `function`. The checker takes that for a kernel on the host driver.

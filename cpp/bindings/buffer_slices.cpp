@@ -1,4 +1,5 @@
 #include "bindings/buffer.hpp"
+#include "bindings/interrupts.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -10,7 +11,7 @@ Span range_of(nb::handle index, std::size_t length, const char* units) {
   Py_ssize_t step = 0;
   if (!PySlice_Check(index.ptr()) || PySlice_Unpack(index.ptr(), &start, &stop, &step) != 0 ||
       step != 1) {
-    PyErr_Clear();
+    clear_error_but_keep_interrupt();
     throw InvalidArgument(std::string("A buffer takes a slice of ") + units +
                           " with no step, such as [16:32], not " + nb::repr(index).c_str() + ".");
   }

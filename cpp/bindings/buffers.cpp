@@ -24,12 +24,11 @@ nb::object make_buffer(const HeapHandle& self, Request request, nb::handle strea
   }
   auto allocation = std::make_shared<Allocation>(self.heap, request, stream);
   const Rows rows{allocation->address(), request.nbytes};
-  static const nb::handle type = nb::type<Buffer>();
-  nb::object buffer = nb::inst_alloc(type);
-  new (nb::inst_ptr<Buffer>(buffer))
-      Buffer{std::move(allocation), rows, request.nbytes, false, driver.device(), nb::borrow(name)};
-  nb::inst_mark_ready(buffer);
-  return buffer;
+  const Allocation& made = *allocation;
+  return to_python(made, [&] {
+    return Buffer{std::move(allocation), rows, request.nbytes, false, driver.device(),
+                  nb::borrow(name)};
+  });
 }
 
 nb::object allocate(const HeapHandle& self, nb::handle nbytes, nb::handle stream, nb::handle align,
@@ -69,7 +68,10 @@ bool is_freed(const Buffer& self) {
   return self.allocation == nullptr || self.allocation->heap()->closed();
 }
 
-void free_buffer(Buffer& self) { self.allocation.reset(); }
+void free_buffer(Buffer& self) {
+  self.allocation.reset();
+  self.stream_hold.reset();
+}
 
 void used_on(const Buffer& self, nb::handle stream) {
   usable_address(self);
@@ -117,11 +119,19 @@ void bind_buffers(nb::module_& module, nb::class_<HeapHandle>& heap_class) {
       .def("view", &make_view, "dtype"_a.none() = "uint8", "shape"_a = nb::none(),
            "Return a typed view for other libraries, which keeps the memory from reuse.")
       .def("free", &free_buffer, "Free the block, in the order of its stream. Twice is harmless.")
-      .def("__getitem__", &slice, "index"_a.none())
+      .def(
+          "__getitem__",
+          [](const Buffer& self, nb::handle index) {
+            return to_python(*self.live(), [&] { return slice(self, index); });
+          },
+          "index"_a.none())
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__exit__", [](Buffer& self, const nb::args& /*exception*/) { free_buffer(self); })
       .def("__repr__", &describe);
   bind_buffer_copies(buffer_class);
+  const nb::class_<BufferOnForeignStream, Buffer> tracked_class(
+      module, "BufferOnForeignStream", nb::is_weak_referenceable(),
+      nb::type_slots(collector_slots<BufferOnForeignStream>().data()));
 
   heap_class
       .def("alloc", &allocate, "nbytes"_a.none(), "stream"_a = nb::none(),

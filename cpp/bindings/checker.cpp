@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 #include "check/session.hpp"
 #include "driver/cupti.hpp"
 
@@ -26,7 +27,12 @@ void start(bool precise, bool guard, bool guard_before, nb::handle prepare_gpu,
   check::start({housing, precise}, [prepare = prepare_gpu.inc_ref()](Driver& driver) {
     if (kind_of(driver) == DriverKind::Host) return host_sweeper(driver);
     std::optional<std::pair<Address, Address>> loaded;
-    with_interpreter([&] { loaded = nb::cast<decltype(loaded)>(prepare(driver.device())); });
+    bool answered = false;
+    call_python([&] {
+      loaded = nb::cast<decltype(loaded)>(prepare(driver.device()));
+      answered = true;
+    });
+    if (!answered) throw Error("The loading of the checker's kernel was interrupted.");
     return loaded ? cuda_sweeper(driver, loaded->first, loaded->second) : nullptr;
   });
 }

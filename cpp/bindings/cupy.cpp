@@ -129,7 +129,7 @@ class CuPyAllocator {
     if (nbytes > kUnlimited) refuse(pool, nbytes, "That is too large for any device.");
     const std::size_t rounded = round_up(nbytes, kLibraryAlignment);
     if (!pool.has_room(rounded)) [[unlikely]] {
-      nb::module_::import_("gc").attr("collect")();
+      call_python([] { nb::module_::import_("gpuheap.pressure").attr("collect_garbage")(); });
       if (!pool.has_room(rounded)) refuse(pool, rounded, nullptr);
     }
     try {

@@ -28,8 +28,7 @@ struct CuPyPinnedAllocator {
 
   [[nodiscard]] nb::object malloc(std::size_t nbytes) const {
     if (!serves_current_context(current_device(DriverKind::Cuda))) return malloc_natively(nbytes);
-    static const nb::handle type = nb::type<CuPyPinnedMemory>();
-    const nb::object memory = nb::inst_alloc(type);
+    const nb::object memory = nb::inst_alloc(type_of<CuPyPinnedMemory>());
     const auto* block = new (nb::inst_ptr<CuPyPinnedMemory>(memory)) CuPyPinnedMemory(nbytes);
     nb::inst_mark_ready(memory);
     if (block->ptr == 0 && nbytes > 0) raise_exception(make_error());

@@ -1,5 +1,5 @@
 #include "base/error.hpp"
-#include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -13,7 +13,7 @@ nb::handle translate_to(const char* name) {
         try {
           std::rethrow_exception(thrown);
         } catch (const Thrown& error) {
-          PyErr_SetString(static_cast<PyObject*>(type), error.what());
+          if (!set_kept_interrupt()) PyErr_SetString(static_cast<PyObject*>(type), error.what());
         }
       },
       type.ptr());

@@ -54,7 +54,7 @@ nb::ndarray<nb::array_api> as_tensor(nb::handle self, Address address,
 }  // namespace
 
 void bind_exports(nb::module_& module) {
-  nb::class_<Claim>(module, "Claim")
+  nb::class_<Claim>(module, "Claim", nb::type_slots(collector_slots<Claim>().data()))
       .def_prop_ro("driver", [](const Claim& self) { return self->driver().name(); })
       .def("lend_to_this_thread", &lend_to_this_thread)
       .def("lend_to", &lend_to, "stream"_a.none())

@@ -4,7 +4,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.hpp"
-#include "heap/pressure.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -14,15 +13,6 @@ using Self = const HeapHandle&;
 HeapOptions options_from(std::optional<std::size_t> limit, std::optional<double> share,
                          bool stitch) {
   return {limit.value_or(kUnlimited), share.value_or(1), stitch};
-}
-
-std::uintptr_t key_of(const Heap& heap) { return reinterpret_cast<std::uintptr_t>(&heap); }
-
-void add_python_pressure_callback(nb::handle callback) {
-  callback.inc_ref();  // For the life of the process.
-  add_pressure_callback([callback](Heap& heap, std::size_t nbytes) {
-    with_interpreter([&] { callback(key_of(heap), nbytes); });
-  });
 }
 
 void bind_private_ranges(nb::class_<HeapHandle>& heap_class) {
@@ -79,7 +69,7 @@ void bind_heaps(nb::module_& module) {
                      const std::size_t limit = self.heap->limit();
                      return limit < kUnlimited ? std::optional(limit) : std::nullopt;
                    })
-      .def_prop_ro("_key", [](Self self) { return key_of(*self.heap); })
+      .def_prop_ro("_key", [](Self self) { return address_of(self.heap.get()); })
       .def(
           "stream",
           [](Self self) {
@@ -115,7 +105,6 @@ void bind_heaps(nb::module_& module) {
       "choose_default_driver", [](nb::handle name) { choose_default_driver(to_driver(name)); },
       "name"_a.none());
   module.attr("LIBRARIES") = nb::tuple(nb::cast(kLibraryNames));
-  module.def("add_pressure_callback", &add_python_pressure_callback);
 }
 
 }  // namespace gpuheap::bindings

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "base/error.hpp"
+#include "bindings/interrupts.hpp"
 #include "transfer/pinned_heap.hpp"
 
 namespace gpuheap::bindings {
@@ -44,7 +45,7 @@ void HostArray::View::open(nb::handle object) {
   }
   if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_RECORDS_RO) == 0) return;
   // NumPy has no format for dates and times, and gives their bytes to those who ask for none.
-  PyErr_Clear();
+  clear_error_but_keep_interrupt();
   if (nb::bool_(nb::getattr(nb::getattr(object, "dtype", nb::none()), "hasobject", nb::none()))) {
     throw InvalidArgument("The array holds references, which mean nothing on a device.");
   }

@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "base/process_label.hpp"
 #include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 #include "heap/pressure.hpp"
 
 namespace gpuheap::bindings {
@@ -56,7 +57,7 @@ void set_explainer(nb::handle explain) {
   explain.inc_ref();  // For the life of the process.
   set_shortage_explainer([explain](Heap& heap, const std::string& headline) {
     std::string text = headline;
-    with_interpreter([&] {
+    call_python([&] {
       const auto [arenas, outside] = heap.held_apart();
       const nb::object explained =
           explain(text_of(headline), nb::cast(heap.driver(), nb::rv_policy::reference),

@@ -2,7 +2,7 @@
 
 // The native half of the adapters in gpuheap/adapters: what runs for each array of a library.
 
-#include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 
 namespace gpuheap::bindings {
 
@@ -15,7 +15,7 @@ void bind_numpy(nb::module_& module);
 inline constexpr std::size_t kLibraryAlignment = 512;
 
 [[noreturn]] inline void raise_exception(nb::handle exception) {
-  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  if (!set_kept_interrupt()) PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
 }
 

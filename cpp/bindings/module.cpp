@@ -1,4 +1,5 @@
 #include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 #include "bindings/libraries.hpp"
 
 NB_MODULE(_core, module) {
@@ -7,9 +8,11 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_errors();
   bind_interpreter_lock();
+  bind_interrupts(module);
   bind_drivers(module);
   bind_streams(module);
   bind_heaps(module);
+  bind_pressure(module);
   bind_exports(module);
   bind_pinned(module);
   bind_pointers(module);

@@ -1,13 +1,12 @@
 // NumPy's data allocator, on the host driver.
 
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <unordered_map>
 
 #include "base/error.hpp"
+#include "bindings/array_pages.hpp"
 #include "bindings/libraries.hpp"
 #include "driver/host_memory.hpp"
 
@@ -28,29 +27,7 @@ struct Handler {
 constexpr std::size_t kDefaultHandlerSlot = 306;
 constexpr const char* kHandlerCapsule = "mem_handler";
 
-// From this size, an array costs memory only where it is written and only while it lives, as it
-// does under NumPy's own allocator.
-constexpr std::size_t kLarge = 32 * MiB;
-constexpr std::size_t kWorthHugePages = 4 * MiB;  // NumPy's own choice too.
-
-Span whole_system_pages(void* data, std::size_t nbytes) {
-  static const std::size_t page = sysconf(_SC_PAGESIZE);
-  return {round_up(address_of(data), page), round_down(address_of(data) + nbytes, page)};
-}
-
-bool advise(Span pages, int advice) {
-  return madvise(pointer_to(pages.begin), pages.size(), advice) == 0;
-}
-
-void clear(void* data, std::size_t nbytes) {
-  const Span pages = whole_system_pages(data, nbytes);
-  if (nbytes < kLarge || !advise(pages, MADV_DONTNEED)) {
-    std::memset(data, 0, nbytes);
-    return;
-  }
-  std::memset(data, 0, pages.begin - address_of(data));
-  std::memset(pointer_to(pages.end), 0, address_of(data) + nbytes - pages.end);
-}
+constexpr std::size_t kWorthMoving = MiB;  // A smaller array is copied.
 
 // Arrays that are older than this stay with the earlier handler, and so do those made inside a
 // stream's host function, which may not call the heap.
@@ -61,16 +38,14 @@ class Arrays {
 
   void* malloc(std::size_t nbytes) noexcept {
     if (HostFunction::running()) return earlier_.malloc(earlier_.context, nbytes);
-    void* data = nullptr;
-    ignoring_errors([&] { data = take(std::max<std::size_t>(nbytes, 1)); });
-    return data;
+    return try_to_take(std::max<std::size_t>(nbytes, 1), /*for_a_move=*/false);
   }
 
   void* calloc(std::size_t count, std::size_t item_bytes) noexcept {
     if (HostFunction::running()) return earlier_.calloc(earlier_.context, count, item_bytes);
     std::size_t nbytes = 0;
     void* data = __builtin_mul_overflow(count, item_bytes, &nbytes) ? nullptr : malloc(nbytes);
-    if (data != nullptr) clear(data, nbytes);
+    if (data != nullptr) array_pages::clear(data, nbytes);
     return data;
   }
 
@@ -78,19 +53,28 @@ class Arrays {
     if (data == nullptr) return malloc(nbytes);
     const std::size_t before = look_up(data, /*forget=*/false).nbytes;
     if (before == 0) return earlier_.realloc(earlier_.context, data, nbytes);
-    void* moved = malloc(nbytes);
+    // The checker's poison lives in the pages, so they stay where they are.
+    const bool move_pages =
+        std::min(before, nbytes) >= kWorthMoving && !checked() && !HostFunction::running();
+    void* moved = move_pages ? try_to_take(nbytes, /*for_a_move=*/true) : malloc(nbytes);
     if (moved == nullptr) return nullptr;
-    std::memcpy(moved, data, std::min(before, nbytes));
+    if (move_pages) {
+      array_pages::move(data, before, moved, nbytes);
+      array_pages::prefer_huge(moved, nbytes);
+    } else {
+      std::memcpy(moved, data, std::min(before, nbytes));
+    }
     free(data, before);
     return moved;
   }
 
   void free(void* data, std::size_t claimed_bytes) noexcept {
-    const auto [nbytes, stitched] = look_up(data, /*forget=*/true);
-    if (nbytes == 0) return earlier_.free(earlier_.context, data, claimed_bytes);
-    // A view of private pages is memory of its own, and the heap caches thousands of views.
-    if (nbytes >= kLarge || stitched) {
-      advise(whole_system_pages(data, nbytes), nbytes >= kLarge ? MADV_DONTNEED : MADV_FREE);
+    const Array array = look_up(data, /*forget=*/true);
+    if (array.nbytes == 0) return earlier_.free(earlier_.context, data, claimed_bytes);
+    if (array.moved) {
+      array_pages::renew(data, array.nbytes);
+    } else if (!stays_warm(data, array)) {
+      array_pages::release(data, array.nbytes);
     }
     heap_->try_free(address_of(data));
   }
@@ -106,21 +90,54 @@ class Arrays {
   struct Array {
     std::size_t nbytes = 0;  // Zero for memory of the earlier handler.
     bool stitched = false;
+    bool moved = false;
   };
 
-  void* take(std::size_t nbytes) {
+  [[nodiscard]] bool checked() const { return inspector(heap_->driver()) != nullptr; }
+
+  bool stays_warm(void* data, const Array& array) {
+    constexpr std::size_t kLargestChecked = 32 * MiB;
+    // The checker is about to read the block and fill it with poison.
+    if (checked()) return !array.stitched && array.nbytes < kLargestChecked;
+    bool warm = false;
+    const std::lock_guard guard(lock_);
+    ignoring_errors([&] {
+      warm = array.stitched
+                 ? warm_.admit_stitched({address_of(data), address_of(data) + array.nbytes})
+                 : warm_.admit(array.nbytes);
+    });
+    return warm;
+  }
+
+  // NumPy raises an error of its own, but the heap's reaches the summary and the trace.
+  void* try_to_take(std::size_t nbytes, bool for_a_move) noexcept {
+    void* data = nullptr;
+    ignoring_errors([&] {
+      try {
+        data = take(nbytes, for_a_move);
+      } catch (nb::python_error& error) {
+        call_python([&] { error.discard_as_unraisable("a callback of Heap.on_pressure"); });
+      }
+    });
+    return data;
+  }
+
+  void* take(std::size_t nbytes, bool for_a_move) {
     const auto stitches = [&] {
       return nbytes > kLargestSmall ? heap_->stats().stitched_allocations : 0;
     };
     const std::uint64_t stitches_before = stitches();
-    // NumPy raises an error of its own, but the heap's reaches the summary and the trace.
     const Address address =
-        heap_->allocate({.nbytes = nbytes, .stream = stream_->ref(), .library = Library::NumPy});
+        heap_->allocate({.nbytes = nbytes,
+                         .stream = stream_->ref(),
+                         .alignment = for_a_move ? array_pages::page_size() : kMinAlignment,
+                         .library = Library::NumPy});
     void* data = pointer_to(address);
-    if (nbytes >= kWorthHugePages) advise(whole_system_pages(data, nbytes), MADV_HUGEPAGE);
+    if (!for_a_move) array_pages::prefer_huge(data, nbytes);
     Rollback give_back([&] { heap_->try_free(address); });
-    const Array array{nbytes, stitches() != stitches_before};
+    const Array array{nbytes, stitches() != stitches_before, for_a_move};
     const std::lock_guard guard(lock_);
+    if (!array.stitched) warm_.allocated(nbytes);
     live_.emplace(data, array);
     give_back.dismiss();
     return data;
@@ -139,6 +156,7 @@ class Arrays {
   const Handler& earlier_;
   // It never has work. NumPy writes at once, so it must not get what a real stream has just freed.
   OwnedStream* stream_;
+  array_pages::WarmBlocks warm_;
   SpinLock lock_;  // NumPy may call without the GIL.
   // Kept here, since a forked child's heap knows nothing of the arrays it inherits.
   std::unordered_map<void*, Array> live_;

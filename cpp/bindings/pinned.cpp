@@ -76,9 +76,8 @@ const std::array<PyType_Slot, 3> kBufferSlots{
      {0, nullptr}}};
 
 nb::object allocate(nb::handle nbytes, nb::handle driver) {
-  static const nb::handle type = nb::type<PinnedBuffer>();
   PinnedHeap& heap = pinned_heap(driver_or_default(driver));
-  nb::object buffer = nb::inst_alloc(type);
+  nb::object buffer = nb::inst_alloc(type_of<PinnedBuffer>());
   new (nb::inst_ptr<PinnedBuffer>(buffer)) PinnedBuffer(heap, to_size(nbytes));
   nb::inst_mark_ready(buffer);
   return buffer;

@@ -1,4 +1,4 @@
-#include "bindings/bindings.hpp"
+#include "bindings/interrupts.hpp"
 #include "observe/events.hpp"
 
 namespace gpuheap::bindings {
@@ -21,24 +21,20 @@ nb::tuple fields_of(const Event& event) {
       none_if<const char*>(nullptr, direction), none_if(Address{0}, event.other_end));
 }
 
-// No guard objects: at shutdown a thread may be unwound out of the call without the GIL.
+// The call has happened, and must not seem to fail.
 void deliver(PyObject* function, const Event& event) {
-  PyObject* type = nullptr;  // Blocks are freed while exceptions unwind.
-  PyObject* value = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyObject* fields = fields_of(event).release().ptr();
-  if (PyObject* result = PyObject_CallObject(function, fields)) {
-    Py_DECREF(result);
-  } else if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) {
-    // The call has happened, and must not seem to fail. Ctrl-C reaches the program just after it.
-    PyErr_Clear();
-    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
-  } else {
-    PyErr_WriteUnraisable(function);
+  try {
+    call_python([&] {
+      // No guard objects: at shutdown a thread may be unwound out of the call without the GIL.
+      PyObject* fields = fields_of(event).release().ptr();
+      PyObject* result = PyObject_CallObject(function, fields);
+      Py_DECREF(fields);
+      if (result == nullptr) throw nb::python_error();
+      Py_DECREF(result);
+    });
+  } catch (nb::python_error& error) {
+    call_python([&] { error.discard_as_unraisable(function); });
   }
-  Py_DECREF(fields);
-  PyErr_Restore(type, value, traceback);
 }
 
 SubscriptionId subscribe_callable(nb::handle function) {
@@ -46,8 +42,7 @@ SubscriptionId subscribe_callable(nb::handle function) {
   const std::shared_ptr<PyObject> held(function.inc_ref().ptr(), [](PyObject* object) {
     with_interpreter([&] { Py_DECREF(object); });
   });
-  return subscribe(
-      [held](const Event& event) { with_interpreter([&] { deliver(held.get(), event); }); });
+  return subscribe([held](const Event& event) { deliver(held.get(), event); });
 }
 
 }  // namespace

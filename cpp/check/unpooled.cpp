@@ -139,7 +139,8 @@ class Unpooled final : public Inspector {
 
 template <class Source>
 void start_with() {
-  static std::atomic<Inspector*> unpooled{new Unpooled<Source>};
+  static constinit std::atomic<Inspector*> unpooled{nullptr};
+  if (unpooled == nullptr) unpooled = new Unpooled<Source>;
   // A child has none of its parent's blocks, and may have its lock as another thread held it.
   pthread_atfork(nullptr, nullptr, [] { unpooled = new Unpooled<Source>; });
   set_inspectors([](const Driver& /*driver*/) { return unpooled.load(); });

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/error.hpp"
+#include "base/lazy.hpp"
 #include "base/text.hpp"
 #include "driver/cuda_api.hpp"
 
@@ -38,11 +39,11 @@ DriverKind driver_kind(std::string_view name) {
 
 DriverKind default_driver() {
   if (const std::optional<DriverKind> kind = chosen.load(std::memory_order_relaxed)) return *kind;
-  static const DriverKind first_answer = [] {
+  static constinit Lazy<DriverKind> first_answer;
+  return first_answer.get([] {
     const char* name = std::getenv("GPUHEAP_DRIVER");
     return name != nullptr && *name != '\0' ? driver_kind(name) : find_usable_driver();
-  }();
-  return first_answer;
+  });
 }
 
 void choose_default_driver(std::optional<DriverKind> kind) { chosen = kind; }

@@ -9,6 +9,7 @@
 
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
+#include "base/lazy.hpp"
 #include "driver/driver.hpp"
 
 #define GPUHEAP_QUOTE(symbol) #symbol
@@ -20,14 +21,18 @@ std::atomic<bool> forked_after_cuda{false};
 namespace {
 
 std::atomic<bool> initialised{false};
+std::atomic<int> initialising{0};  // A child would wait for locks that these threads hold in CUDA.
 
 [[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { forked_after_cuda = initialised.load(); });
+    pthread_atfork(nullptr, nullptr, [] { forked_after_cuda = initialised || initialising > 0; });
 
 void* library() {
   // Once: a search that fails is slow, and every call that names no driver would repeat it.
-  static void* const loaded = dlopen("libcuda.so.1", RTLD_NOW);
-  static const std::string& cause = *new std::string(loaded == nullptr ? dlerror() : "");
+  static constinit Lazy<std::pair<void*, std::string>> attempt;
+  const auto& [loaded, cause] = attempt.get([] {
+    void* found = dlopen("libcuda.so.1", RTLD_NOW);
+    return std::pair<void*, std::string>(found, found == nullptr ? dlerror() : "");
+  });
   if (loaded == nullptr) throw Error("The NVIDIA driver cannot be loaded (" + cause + ").");
   return loaded;
 }
@@ -112,8 +117,8 @@ void* optional_cuda_call(const char* symbol) {
 }
 
 const CudaApi& cuda() {
-  static const CudaApi api = load();
-  return api;
+  static constinit Lazy<CudaApi> api;
+  return api.get(load);
 }
 
 std::optional<int> cuda_version() {
@@ -130,6 +135,9 @@ std::optional<int> cuda_version() {
 
 int cuda_device_count() {
   check_not_forked();
+  cuda();  // Where there is no driver, CUDA never begins.
+  ++initialising;
+  const Rollback done([] { --initialising; });
   GPUHEAP_CUDA(cuInit, 0);
   initialised = true;
   int count = 0;

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "base/lazy.hpp"
 #include "driver/cuda_driver.hpp"
 
 namespace gpuheap {
@@ -26,13 +27,13 @@ Kernels& kernels = *new Kernels;
 
 // Most handles are a CUkernel, for which the calls on functions fail.
 KernelFacts ask_driver(void* handle, const char* symbol) {
-  static const std::array kWays{
+  const std::array ways{
       std::pair(look_up<AskName>("cuFuncGetName"), look_up<AskParameter>("cuFuncGetParamInfo")),
       std::pair(look_up<AskName>("cuKernelGetName"),
                 look_up<AskParameter>("cuKernelGetParamInfo"))};
   KernelFacts facts;
   const char* name = nullptr;
-  for (const auto& [ask_name, ask_parameter] : kWays) {
+  for (const auto& [ask_name, ask_parameter] : ways) {
     if (name == nullptr && ask_name(&name, handle) != CUDA_SUCCESS) name = nullptr;
     for (KernelFacts::Parameter next{}; ask_parameter(handle, facts.parameters.size(), &next.offset,
                                                       &next.size) == CUDA_SUCCESS;) {
@@ -50,7 +51,9 @@ KernelFacts ask_driver(void* handle, const char* symbol) {
 bool joins_default_stream(Queue queue) {
   if (kind_of(*queue.device) != DriverKind::Cuda) return false;
   if (queue.stream <= kPerThreadStream) return true;
-  static const auto ask = look_up<decltype(&cuStreamGetFlags)>("cuStreamGetFlags");
+  using AskFlags = decltype(&cuStreamGetFlags);
+  static constinit Lazy<AskFlags> call;
+  const AskFlags ask = call.get([] { return look_up<AskFlags>("cuStreamGetFlags"); });
   unsigned flags = CU_STREAM_NON_BLOCKING;
   ask(native(queue.stream), &flags);
   return (flags & CU_STREAM_NON_BLOCKING) == 0;

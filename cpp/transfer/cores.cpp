@@ -7,6 +7,8 @@
 #include <string>
 #include <thread>
 
+#include "base/lazy.hpp"
+
 namespace gpuheap {
 namespace {
 
@@ -42,7 +44,9 @@ std::optional<double> quota_in_cores(const std::filesystem::path& membership,
 }
 
 unsigned usable_cores() {
-  static const std::optional<double> quota = quota_in_cores("/proc/self/cgroup", "/sys/fs/cgroup");
+  static constinit Lazy<std::optional<double>> known_quota;
+  const std::optional<double> quota =
+      known_quota.get([] { return quota_in_cores("/proc/self/cgroup", "/sys/fs/cgroup"); });
   cpu_set_t allowed;
   const unsigned cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
                              ? CPU_COUNT(&allowed)

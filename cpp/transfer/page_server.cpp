@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
@@ -97,18 +98,21 @@ PageServer::PageServer(int listener, std::string secret)
 
 PageServer& PageServer::start(int listener, std::string secret) {
   // A child that kept the sockets open would leave receivers waiting once this process is gone.
-  [[maybe_unused]] static const int fork_handlers = pthread_atfork(
-      [] {
-        if (running != nullptr) running->mutex_.lock();
-      },
-      [] {
-        if (running != nullptr) running->mutex_.unlock();
-      },
-      [] {
-        if (running == nullptr) return;
-        for (const pollfd& socket : running->sockets_) close(socket.fd);
-        running = nullptr;
-      });
+  static constinit std::atomic_flag handles_forks;
+  if (!handles_forks.test_and_set()) {
+    pthread_atfork(
+        [] {
+          if (running != nullptr) running->mutex_.lock();
+        },
+        [] {
+          if (running != nullptr) running->mutex_.unlock();
+        },
+        [] {
+          if (running == nullptr) return;
+          for (const pollfd& socket : running->sockets_) close(socket.fd);
+          running = nullptr;
+        });
+  }
   auto* server = running = new PageServer(listener, std::move(secret));
   std::thread([server] { server->serve(); }).detach();
   return *server;

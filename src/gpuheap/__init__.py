@@ -2,6 +2,7 @@
 
 # ruff: noqa: F405
 
+from gpuheap import forks as forks
 from gpuheap import pressure as pressure
 from gpuheap._core import (
     Buffer,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class RunLog(NamedTuple):
 def note(text: str) -> bool:
     """Add a line to the summary. Return False if there will be no summary."""
     if directory := _own_directory():
-        with contextlib.suppress(OSError), Path(directory, "notes").open("ab") as notes:
+        with _ignoring_failure(), Path(directory, "notes").open("ab") as notes:
             notes.write(" ".join(text.split()).encode(errors="backslashreplace") + b"\n")
             return True
     return False
@@ -49,7 +50,7 @@ def note(text: str) -> bool:
 def keep_shortage(text: str) -> None:
     """Save it before the error is raised, since a launcher may kill the process soon after."""
     if directory := _own_directory():
-        with contextlib.suppress(OSError):
+        with _ignoring_failure():
             Path(directory, f"shortage-{os.getpid()}").write_text(text, "utf-8", "backslashreplace")
 
 
@@ -68,11 +69,20 @@ def read(directory: Path) -> RunLog:
 
 def _own_directory() -> str | None:
     """It is gone if this process has outlived its `gpuheap run`, and anybody can take its name."""
-    with contextlib.suppress(KeyError, OSError):
-        directory = os.environ[RUN_DIRECTORY_VARIABLE]
-        if os.lstat(directory).st_uid == os.geteuid():
-            return directory
+    if directory := os.environ.get(RUN_DIRECTORY_VARIABLE):
+        with _ignoring_failure():
+            if os.lstat(directory).st_uid == os.geteuid():
+                return directory
     return None
+
+
+@contextlib.contextmanager
+def _ignoring_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if _core.is_interrupt(error):  # An alarm's handler often raises TimeoutError.
+            raise
 
 
 def _read_record(path: Path) -> HeapRecord | None:

@@ -1,5 +1,6 @@
 """The rest of an out-of-memory error: who has each byte of the device, and what to try."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -59,25 +60,33 @@ def _shares_outside(device: _core.Driver, held: int, used: int) -> dict[str, int
 
 def _used_by_other_processes(device: _core.Driver) -> int | None:
     """Return None where the driver keeps it to itself, as under MIG and in some containers."""
-    try:
-        import pynvml
-    except ImportError:
+    if (nvml := _started_nvml()) is None:
         return None
     try:
-        pynvml.nvmlInit()
-        try:
-            card = pynvml.nvmlDeviceGetHandleByPciBusId(device.bus_id)
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
+        card = nvml.nvmlDeviceGetHandleByPciBusId(device.bus_id)
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(card)
+        processes += nvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+    except nvml.NVMLError:
         return None
     used = {process.pid: process.usedGpuMemory for process in processes}
     # In a container the ids may be the host's. Then only a lone process is surely this one.
     if None in used.values() or (os.getpid() not in used and len(used) != 1):
         return None
     return int(sum(used.values()) - used.get(os.getpid(), max(used.values())))
+
+
+@functools.cache
+def _started_nvml() -> Any:
+    """It stays started, as PyTorch leaves it, since starting takes far longer than asking."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
 
 
 def _advice(shares: dict[str, int], stats: Stats, has_stacks: bool) -> Iterator[str]:

@@ -50,6 +50,7 @@ def subscribe(callback: Callable[[MemoryEvent], object]) -> Subscription:
     """Call `callback(event)` for the calls on every heap, in the thread that makes each.
 
     The callback may make any call itself, and those raise no events. An exception that it raises
-    goes to `sys.unraisablehook`, and changes nothing else.
+    goes to `sys.unraisablehook`, and changes nothing else. `KeyboardInterrupt`, `SystemExit` and
+    what a signal's handler raises reach the program just after the call.
     """
     return Subscription(callback)

@@ -82,6 +82,68 @@ def test_untouched_and_freed_arrays_cost_no_memory(run):
     assert report["peak_live_bytes"] > 20 << 30
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "for _ in range(200): a = np.append(a, np.ones(12_000))",
+        "for _ in range(200): a.resize(a.size + 12_000, refcheck=False)",
+        "a = [np.zeros(n, 'u1') for n in [(8 << 20) + 123] * 20 + [300_000] * 500]",
+        "a = np.zeros(1 << 28, 'u1'); a.resize(a.size + 1, refcheck=False)",
+    ],
+)
+def test_peak_of_resident_memory_is_near_that_of_plain_python(run, python, work):
+    source = f"""
+    a = np.ones(0)
+    {work}
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+    plain_kib = int(python("-c", "if True:\n    import numpy as np" + source).stdout)
+    assert int(run(source)[0][0]) < plain_kib + 32 * 1024
+
+
+def test_many_freed_arrays_go_back_to_the_system_and_temporaries_stay(run):
+    printed, _ = run("""
+    import resource
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
+    def faults():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    before = resident()
+    [np.ones(1 << 20, "u1") for _ in range(256)]
+    grown, before = resident() - before, faults()
+    for _ in range(100):
+        np.zeros(500_000, "u1").fill(1)
+    print(grown, faults() - before)
+    """)
+    assert int(printed[0]) < 80
+    assert int(printed[1]) < 1000  # Of 12,000 pages written.
+
+
+@pytest.mark.parametrize("options", [[], ["--no-stitch"]])
+def test_resized_arrays_and_their_neighbours_keep_their_content(run, options):
+    printed, _ = run(
+        """
+    random = np.random.default_rng(0)
+    arrays = [np.zeros(0, "u1") for _ in range(5)]
+    models = [bytearray() for _ in arrays]
+    for turn in range(150):
+        which, size = random.integers(5), int(random.integers(3 << 20))
+        if turn % 7 == 0:
+            arrays[which], models[which] = np.zeros(size, "u1"), bytearray(size)
+        else:
+            arrays[which].resize(size, refcheck=False)
+            models[which] = models[which][:size].ljust(size, b"\\0")
+        assert all(array.tobytes() == model for array, model in zip(arrays, models))
+        start = int(random.integers(size + 1))
+        models[which][start:] = random.bytes(size - start)
+        arrays[which][start:] = np.frombuffer(bytes(models[which][start:]), "u1")
+    print("same")
+    """,
+        *options,
+    )
+    assert printed == ["same"]
+
+
 def test_arrays_stay_private_across_a_fork(run):
     printed, report = run("""
     import os

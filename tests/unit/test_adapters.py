@@ -67,8 +67,8 @@ def test_default_pool_is_not_trimmed_while_a_graph_is_captured(host, monkeypatch
     stream = host.heap().stream()
     monkeypatch.setattr(devices.drivers, "open_device", lambda *_: host.driver)
     host.begin_capture(stream)
-    devices._trim_default_pools(0, 1)
+    devices._trim_default_pools()
     assert trimmed == []
     host.end_capture(stream)()
-    devices._trim_default_pools(0, 1)
+    devices._trim_default_pools()
     assert trimmed == [0]

@@ -15,7 +15,7 @@ def loaded_by(statement):
 def test_import_loads_the_core_and_nothing_heavy():
     loaded = loaded_by("import gpuheap")
     own = {name for name in loaded if name.startswith("gpuheap.")}
-    assert own == {"gpuheap._core", "gpuheap.errors", "gpuheap.pressure"}
+    assert own == {"gpuheap._core", "gpuheap.errors", "gpuheap.forks", "gpuheap.pressure"}
     assert loaded & {*HEAVY, "re", "typing"} == set()
 
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import gc
 
-from gpuheap import _core, drivers, heaps, settings
+from gpuheap import drivers, heaps, pressure, settings
 from gpuheap.adapters import libcuda
 from gpuheap.errors import Error
 
@@ -27,11 +26,10 @@ def open_heap(device: int) -> heaps.Heap:
 @functools.cache
 def trim_default_pools_under_pressure() -> None:
     """For libraries that draw on the driver's own stream-ordered pools."""
-    _core.add_pressure_callback(_trim_default_pools)
+    pressure.trimmers.append(_trim_default_pools)
 
 
-def _trim_default_pools(_heap_key: int, _nbytes: int) -> None:
-    gc.collect()  # The heap's own collection comes later, and its yield would stay in the pools.
+def _trim_default_pools() -> None:
     for device in libcuda.devices_in_use():
         # If it fails, the request fails as it would have, with the error that matters.
         with contextlib.suppress(Error):

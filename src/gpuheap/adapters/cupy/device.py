@@ -6,7 +6,7 @@ import cupy
 from cupy.cuda import memory
 from cupy_backends.cuda import stream as backend_stream
 
-from gpuheap import _core
+from gpuheap import _core, pressure
 from gpuheap.adapters import devices
 from gpuheap.adapters.cupy import memory_hooks
 from gpuheap.heaps import Heap
@@ -67,6 +67,8 @@ class Hooks:
         """Return the heap and the limit of the current device, which is `device`."""
         heap = devices.open_heap(device)
         heap.on_pressure(lambda _: _drop_fft_plans(device))
+        # CuPy collects before every refusal, and its programs may count on that.
+        pressure.collector.may_give_up = False
         return heap, self._pool.get_limit()
 
     def malloc_natively(self, size: int) -> Any:

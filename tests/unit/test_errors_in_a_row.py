@@ -1,0 +1,134 @@
+"""Out-of-memory errors in a row are cheap, and garbage that holds blocks is collected even so."""
+
+import gc
+import itertools
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from gpuheap import pressure, shortage
+from support.processes import output_of
+
+# In a process of its own, since other tests' threads would change the census. Its clock stands
+# still, so that no streak ends.
+SETUP = """
+        import gc, types, gpuheap
+        gpuheap.pressure.time = types.SimpleNamespace(monotonic=lambda: 1.0)
+        heap = gpuheap.Heap(limit="8MiB", driver="host")
+        kept = []
+
+        def fits(keep=lambda error: None):
+            try:
+                heap.alloc("4MiB")
+            except MemoryError as error:
+                keep(error)
+                return False
+            return True
+
+        def cycle():
+            made = [heap.alloc("6MiB")]
+            made.append(made)
+            return made
+
+        def in_a_cycle(error):
+            error.cycle = error
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "most"), [("lambda error: None", 4), ("in_a_cycle", 4), ("kept.append", 10)]
+)
+def test_few_of_many_errors_pay_for_a_full_collection(keep, most):
+    program = f"""{SETUP}
+        ballast, before = cycle(), gc.get_stats()[2]["collections"]
+        assert not any(fits({keep}) for _ in range(100))
+        print(gc.get_stats()[2]["collections"] - before)
+    """
+    assert 1 <= int(output_of(program)) <= most
+
+
+@pytest.mark.parametrize("setting", ["pass", "gc.disable()", "gc.freeze()"])
+def test_old_cycle_that_is_dropped_between_two_errors_is_collected_at_once(setting):
+    program = f"""{SETUP}
+        {setting}
+        ballast, state = cycle(), (gc.isenabled(), gc.get_freeze_count() > 0)
+        for turn in range(40):
+            if turn == 30:
+                ballast = None
+            if fits():
+                break
+        print(turn, state == (gc.isenabled(), gc.get_freeze_count() > 0))
+    """
+    assert output_of(program) == "30 True"
+
+
+def test_collector_that_may_not_give_up_finds_a_cycle_while_the_census_keeps_changing():
+    program = f"""{SETUP}
+        gpuheap.pressure.collector.may_give_up = False
+        ballast = cycle()
+        for turn in range(40):
+            if turn == 30:
+                ballast = None
+            if fits(kept.append):
+                break
+        print(turn)
+    """
+    assert output_of(program) == "30"
+
+
+def test_blocks_that_only_an_earlier_errors_traceback_holds_are_collected():
+    program = f"""{SETUP}
+        def step():
+            activations = heap.alloc("6MiB")
+            try:
+                heap.alloc("4MiB")
+            except MemoryError as error:
+                failure = error
+                return "refused the second"
+        print(*{{step() for _ in range(30)}})
+    """
+    assert output_of(program) == "refused the second"
+
+
+def test_object_that_is_closed_into_a_cycle_after_the_errors_is_collected():
+    program = f"""{SETUP}
+        ballast = [heap.alloc("6MiB")]
+        assert not any(fits() for _ in range(30))
+        ballast.append(ballast)
+        del ballast
+        print(fits())
+    """
+    assert output_of(program) == "True"
+
+
+def full_collections():
+    return gc.get_stats()[2]["collections"]
+
+
+def test_errors_that_are_far_apart_each_get_a_collection(monkeypatch):
+    ticks = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: float(next(ticks) // 3))  # Three readings an error.
+    monkeypatch.setattr(pressure, "time", clock)
+    collector, before = pressure._Collector(), full_collections()
+    for _ in range(5):
+        collector.collect()
+    assert full_collections() == before + 5
+
+
+def test_nvml_is_started_once(monkeypatch):
+    starts = []
+    nvml = SimpleNamespace(
+        NVMLError=RuntimeError,
+        nvmlInit=lambda: starts.append(True),
+        nvmlDeviceGetHandleByPciBusId=str,
+        nvmlDeviceGetComputeRunningProcesses=lambda _: [SimpleNamespace(pid=1, usedGpuMemory=5)],
+        nvmlDeviceGetGraphicsRunningProcesses=lambda _: [],
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    shortage._started_nvml.cache_clear()
+    try:
+        others = [shortage._used_by_other_processes(SimpleNamespace(bus_id="0")) for _ in range(3)]
+    finally:
+        shortage._started_nvml.cache_clear()
+    assert (others, starts) == ([0, 0, 0], [True])
