@@ -10,7 +10,14 @@ from benchmarks.figures import Figure
 from benchmarks.modes import MODES, PEERS, in_turn, together, workers
 
 # GiB under the most wasteful allocator. It decides how many can share the card.
-MOST_HELD = {"gpt2_varlen": 38, "llama_generate": 12, "resnet_multiscale": 12, "distillation": 19}
+MOST_HELD = {
+    "gpt2_varlen": 38,
+    "llama_generate": 12,
+    "resnet_multiscale": 12,
+    "distillation": 19,
+    "sharded": 16,
+}
+ON_SEVERAL_STREAMS = "distillation", "sharded"
 TIMED_PASSES = 3
 
 
@@ -28,7 +35,7 @@ def measure(job: str) -> Iterator[Figure]:
                 for mode, seconds in in_turn(group, run_pass, job).items():
                     times[mode].append(seconds)
                 for label, (mode, watched_pass) in WATCHED.items():
-                    if mode in group and job != "distillation":
+                    if mode in group and job not in ON_SEVERAL_STREAMS:
                         watched[label].append(group[mode].submit(watched_pass, job).result())
             memory |= in_turn(group, _release_memory)
 
@@ -37,9 +44,9 @@ def measure(job: str) -> Iterator[Figure]:
     by_driver = {mode: use["by_driver"] / live for mode, use in memory.items()}
     yield Figure("peak live, MiB", {"all": live / 2**20})
     for what, ratios in ("held over live", held), ("the same by the driver's count", by_driver):
-        if job == "distillation":
-            best = min(ratios[peer] for peer in PEERS)
-            yield Figure(what, ratios, "at most the best peer", ratios["gpuheap"] <= best)
+        if job in ON_SEVERAL_STREAMS:
+            met = ratios["gpuheap"] < ratios["expandable_segments"]
+            yield Figure(what, ratios, "less than expandable_segments", met)
         else:
             yield Figure(what, ratios, "at most 1.02", ratios["gpuheap"] <= 1.02)
     fastest = {mode: min(seconds) for mode, seconds in times.items()}

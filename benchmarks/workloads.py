@@ -100,6 +100,34 @@ def distillation() -> None:
     train(student, 24, loss)
 
 
+def sharded(steps: int = 60) -> None:
+    """One rank of eight under FSDP2, which uses several streams. The others send it nothing."""
+    model, optimizer = _sharded_model()
+    for _ in range(steps):
+        batch = torch.randn(8, random.randrange(256, 1500), 2048, dtype=torch.bfloat16)
+        model(batch).float().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@functools.cache
+def _sharded_model() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    """Made once, since each FSDP model takes new streams."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile a plan for each length.
+    torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    layer = functools.partial(torch.nn.TransformerEncoderLayer, batch_first=True)
+    model = torch.nn.Sequential(*(layer(2048, 16, 8192, 0.0) for _ in range(12)))
+    with torch.device("cpu"):  # FSDP keeps its own bookkeeping in tensors of the default device.
+        for part in (*model, model):
+            fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return model, torch.optim.AdamW(model.parameters())
+
+
 @functools.cache
 def _side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     """The same two on every pass, as in a job that runs once: PyTorch keeps a pool a stream."""

@@ -160,19 +160,34 @@ def test_block_without_a_stream_is_not_reused_while_any_stream_is_busy(device, h
     assert heap.stats().held_bytes == held
 
 
-def test_loop_without_streams_waits_for_the_device_before_it_hoards(device, heap):
+def test_allocations_without_a_stream_go_on_beside_a_stalled_one(device, heap):
     numba = _core.LibraryHeap(heap, "numba")
-    latch = device.latch(heap.stream())
+    device.latch(heap.stream())
+    for _ in range(20):
+        numba.free(numba.allocate_for_any_stream(16 * MiB))
+    assert heap.stats().held_bytes == 20 * 16 * MiB
 
-    def loop():
-        for _ in range(20):
-            numba.free(numba.allocate_for_any_stream(32 * MiB))
 
-    looping = in_thread(loop)
-    eventually(lambda: heap.stats().allocations >= 4)
+def test_batch_of_frees_waits_for_the_device_only_if_much_is_at_stake(device, heap):
+    numba, latch = _core.LibraryHeap(heap, "numba"), device.latch(heap.stream())
+    numba.free(numba.allocate_for_any_stream(8 * MiB))
+    in_thread(numba.hold_back_frees).result(4)
+    numba.free(numba.allocate_for_any_stream(64 * MiB))
+    holding_back = in_thread(numba.hold_back_frees)
+    with pytest.raises(TimeoutError):
+        holding_back.result(0.1)
     latch.release()
-    looping.result()
-    assert heap.stats().peak_held_bytes == 4 * 32 * MiB
+    holding_back.result()
+
+
+def test_library_does_not_wait_for_what_was_freed_on_another_stream(host):
+    heap, stream = host.heap(), host.driver.create_stream()
+    cupy, torch = _core.LibraryHeap(heap, "cupy"), _core.LibraryHeap(heap, "torch")
+    host.latch(stream)
+    cupy.free(cupy.allocate(5 << 30, stream))
+    host.driver.fail_call(200)
+    torch.allocate(8 * MiB, 0)
+    assert host.driver.fail_call(0) > 150
 
 
 def test_block_freed_on_another_stream_waits_for_that_stream(device, heap):

@@ -124,6 +124,18 @@ def test_growing_sizes_leave_no_trail_of_idle_segments(pinned):
     assert pinned.stats().held_bytes == 50 * MiB
 
 
+def test_growing_sizes_do_not_pile_up_while_the_device_is_busy(device, pinned, heap):
+    device.latch(heap.stream())
+    for size in range(2, 66, 2):
+        pinned.alloc(size * MiB).free()
+    assert pinned.stats().held_bytes < 2 * 64 * MiB
+
+
+def test_blocks_are_aligned_for_direct_reads(pinned):
+    blocks = [pinned.alloc(size) for size in (3_000_100, 8, 4096, 700, 65536, 513, MiB + 1)]
+    assert [block.ptr % (512 if len(block) < 4096 else 4096) for block in blocks] == [0] * 7
+
+
 def test_blocks_of_any_size_never_overlap_and_merge_again(pinned):
     choose, live = random.Random(3), []
     for _ in range(2000):

@@ -23,6 +23,7 @@ struct StressPlan {
   std::size_t upsets_among_steps;
   std::size_t large_among_blocks;
   bool trims;
+  bool with_libraries = false;
 };
 
 class Stress {
@@ -103,6 +104,9 @@ class Stress::Worker {
                     .stream = one_in(8) ? kAnyStream : writer,
                     .alignment = one_in(4) ? std::size_t{1} << below(22) : kMinAlignment,
                     .effort = Effort::Reuse};
+    if (plan_.with_libraries && request.stream.kind != StreamKind::Device) {
+      request.library = std::array{Library::Buffers, Library::PyTorch, Library::CuPy}.at(below(3));
+    }
     Address address = heap_.try_allocate(request);
     if (address == 0) {
       // A thread that may wait stalls no stream. The others' stalls make the wait a real one.

@@ -52,7 +52,7 @@ void stress(DriverKind kind) {
   const auto heap = create_heap(driver, {.limit = 48 * MiB});
 
   HostWork work(driver);
-  Stress(work, *heap, {{}, {driver.create_stream(), StreamKind::Pooled}})
+  Stress(work, *heap, {{}, {driver.create_stream(), StreamKind::Lasting}})
       .run({.seed = 300,
             .threads = 4,
             .steps_per_thread = 500,

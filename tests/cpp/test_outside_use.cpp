@@ -31,6 +31,39 @@ TEST_CASE("outside use beyond the limit stops growth, but not reuse") {
   heap->validate();
 }
 
+TEST_CASE("outside use does not count against the device, since it may have no pages") {
+  HostDriver& driver = new_device();
+  const auto heap = create_heap(driver, {});
+  const std::size_t all = driver.info().total_bytes;
+  heap->set_outside_use({.live_bytes = all, .live_blocks = 1, .held_bytes = all});
+  CHECK(heap->try_allocate({.nbytes = 64 * MiB, .library = Library::CuPy}) != 0);
+}
+
+TEST_CASE("room that is promised to a library is not taken by the heap as well") {
+  const auto heap = create_heap(new_device(), {.limit = 16 * MiB});
+  heap->allocate({4 * MiB});
+  CHECK(heap->promise_room({.nbytes = 64 * MiB}) == 12 * MiB);
+
+  auto allocating = std::async(std::launch::async, [&] { return heap->try_allocate({2 * MiB}); });
+  CHECK(still_waiting(allocating));
+  std::size_t taken = 0;
+  SUBCASE("the library leaves some") { taken = 10 * MiB; }
+  SUBCASE("the library takes it all") { taken = 12 * MiB; }
+  heap->set_outside_use({.held_bytes = taken});
+  heap->end_promise();
+  CHECK((allocating.get() != 0) == (taken == 10 * MiB));
+  CHECK(heap->stats().peak_held_bytes == 16 * MiB);
+}
+
+TEST_CASE("a library's own ceiling counts its blocks and no other library's") {
+  const auto heap = create_heap(new_device(), {});
+  const Request tensor{.nbytes = 8 * MiB, .library = Library::PyTorch, .ceiling = 8 * MiB};
+  const Address array = heap->allocate({.nbytes = 32 * MiB, .library = Library::CuPy});
+  CHECK(heap->try_allocate(tensor) != 0);
+  heap->free(array);
+  CHECK(heap->try_allocate(tensor) == 0);
+}
+
 TEST_CASE("each report of outside use replaces the last in the statistics") {
   const auto heap = create_heap(new_device(), {.limit = 16 * MiB});
   heap->allocate({3 * MiB});

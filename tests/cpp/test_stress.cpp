@@ -9,12 +9,12 @@ namespace {
 
 constexpr std::size_t kLimit = 64 * MiB;
 
-void stress(StreamKind kind_of_shared_streams, unsigned seed) {
+void stress(bool with_libraries, unsigned seed) {
   const bool stitch = either_stitch_mode();
   HostDriver& driver = new_device();
   const auto heap = create_heap(driver, {.limit = kLimit, .stitch = stitch});
   std::vector<StreamRef> streams{{}};
-  for (int i = 0; i < 2; ++i) streams.push_back({driver.create_stream(), kind_of_shared_streams});
+  for (int i = 0; i < 2; ++i) streams.push_back({driver.create_stream(), StreamKind::Lasting});
 
   HostWork work(driver);
   Stress stress(work, *heap, streams);
@@ -24,7 +24,8 @@ void stress(StreamKind kind_of_shared_streams, unsigned seed) {
               .most_blocks_per_thread = 10,
               .upsets_among_steps = 5,
               .large_among_blocks = 3,
-              .trims = true});
+              .trims = true,
+              .with_libraries = with_libraries});
   heap->trim();
   heap->validate();
 
@@ -40,11 +41,11 @@ void stress(StreamKind kind_of_shared_streams, unsigned seed) {
 }
 
 TEST_CASE("blocks keep their content while threads share a heap under a tight limit") {
-  stress(StreamKind::Lasting, 100);
+  stress(/*with_libraries=*/false, 100);
 }
 
-TEST_CASE("blocks keep their content while threads share a heap and pooled streams") {
-  stress(StreamKind::Pooled, 200);
+TEST_CASE("blocks keep their content while threads and libraries share a heap") {
+  stress(/*with_libraries=*/true, 200);
 }
 
 }  // namespace

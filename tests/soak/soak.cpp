@@ -27,7 +27,7 @@ void require(bool holds, const char* complaint) {
 std::vector<StreamRef> eight_streams(Driver& driver) {
   using enum StreamKind;
   std::vector<StreamRef> streams{{}};
-  for (const StreamKind kind : {Pooled, Pooled, Lasting, Lasting, Lasting, Borrowed, Borrowed}) {
+  for (const StreamKind kind : {Lasting, Lasting, Lasting, Lasting, Lasting, Borrowed, Borrowed}) {
     streams.push_back({driver.create_stream(), kind});
   }
   return streams;
@@ -53,7 +53,8 @@ void soak(std::uint64_t operations, std::uint64_t seed) {
                   .most_blocks_per_thread = 32,
                   .upsets_among_steps = 500,
                   .large_among_blocks = 48,
-                  .trims = trims});
+                  .trims = trims,
+                  .with_libraries = true});
       require(heap->stats().peak_held_bytes <= limit, "The heap went over its limit.");
     }
     std::cout << run * kThreads * steps << " operations" << levels.read(*heap) << '\n'

@@ -59,3 +59,23 @@ def copy_of_rows(shape, to, source, **fields):
     pointer = ctypes.c_void_p(copy.getPtr())
     pointer.keeps_alive = copy
     return pointer
+
+
+def new_context(kind):
+    """The handle of a "green" or "separate" context of device 0."""
+    create = getattr(ctypes.CDLL("libcuda.so.1"), "simulatedCreateContext", None)
+    if create is not None:
+        create.restype = ctypes.c_uint64
+        return create(kind == "green")
+
+    from cuda.bindings import driver
+
+    if kind == "separate":
+        return int(driver.cuCtxCreate(None, 0, 0)[1])
+    _, processors = driver.cuDeviceGetDevResource(
+        0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    )
+    _, description = driver.cuDevResourceGenerateDesc([processors], 1)
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    _, green = driver.cuGreenCtxCreate(description, 0, flags)
+    return int(driver.cuCtxFromGreenCtx(green)[1])

@@ -64,3 +64,23 @@ def held_bytes():
     seen.append(figures())
     torch._C._host_emptyCache()
     return [*seen, figures()]
+
+
+def growing_pinned_batches():
+    """Returns by how many MiB more is pinned than PyTorch's powers of two can come to."""
+    for mib in range(2, 130, 2):
+        stall(0.025)
+        batch = torch.empty(mib << 20, dtype=torch.uint8, pin_memory=True)
+        batch.to("cuda", non_blocking=True)
+        sent = torch.cuda.current_stream().record_event()
+        stall(0.015)
+        sent.synchronize()
+        del batch
+    return max((torch.cuda.host_memory_stats()["allocated_bytes.current"] >> 20) - 512, 0)
+
+
+def direct_reads_into_pinned_memory():
+    """Counts the addresses that a read with O_DIRECT would refuse."""
+    sizes = 3_000_100, 8, 4096, 65536, 1 << 20, 2 << 20
+    tensors = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+    return sum(tensor.data_ptr() % 512 != 0 for tensor in tensors[2:])

@@ -1,6 +1,6 @@
 #pragma once
 
-// One device and its one context. Each call of the driver is an `answer` to CUPTI's own struct of
+// One device and its contexts. Each call of the driver is an `answer` to CUPTI's own struct of
 // its parameters. That runs under `mutex`, and fails by throwing its CUresult.
 
 #include <cupti.h>
@@ -29,6 +29,18 @@ inline constexpr std::size_t kTotalBytes = std::size_t{8} << 30;
 inline constexpr int kMostContexts = 16;
 inline thread_local CUcontext contexts[kMostContexts];
 inline thread_local int top_context = 0;
+
+// A green context is a share of the primary one. Any other stands apart.
+struct Context {
+  bool green = false;
+};
+inline auto& primary = lasting<Context>();
+
+inline Context* context_of(CUcontext handle) { return reinterpret_cast<Context*>(handle); }
+inline Context* current_context() { return context_of(contexts[top_context]); }
+inline bool covers(const Context* context, const Context* other) {
+  return other == context || (context == &primary && other->green);
+}
 
 inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
   if (!condition) throw otherwise;
@@ -59,7 +71,7 @@ inline void answer(const cuDeviceGetAttribute_params& p) {
 }
 
 inline void answer(const cuDevicePrimaryCtxRetain_params& p) {
-  *p.pctx = reinterpret_cast<CUcontext>(&fault);
+  *p.pctx = reinterpret_cast<CUcontext>(&primary);
 }
 
 inline void answer(const cuDevicePrimaryCtxGetState_params& p) {
@@ -101,3 +113,7 @@ inline void answer(const cuGetProcAddress_v2_params& p) {
 }
 
 }  // namespace simulated
+
+extern "C" CUcontext simulatedCreateContext(bool green) {
+  return reinterpret_cast<CUcontext>(new simulated::Context{green});
+}

@@ -35,12 +35,14 @@ struct Capture {
 struct Stream {
   std::uint64_t id;
   bool blocking;
+  Context* context;
   std::uint64_t done = 0;
   std::deque<std::pair<Point, Task>> tasks;
   Capture* capture = nullptr;
 };
 
 struct Event {
+  Context* context;
   Point point;
   Capture* capture = nullptr;
 };
@@ -52,11 +54,19 @@ inline thread_local bool null_is_per_thread = false;
 inline thread_local bool is_a_stream = false;
 inline thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-inline Stream& new_stream(bool blocking) {
-  return streams.emplace_back(Stream{streams.size() + 1, blocking});
+inline Stream& new_stream(bool blocking, Context* context = current_context()) {
+  return streams.emplace_back(Stream{streams.size() + 1, blocking, context});
 }
 
-inline Stream& legacy = new_stream(false);
+inline Stream& legacy = new_stream(false, &primary);
+inline auto& other_legacy_streams = lasting<std::map<Context*, Stream*>>();
+
+inline Stream& legacy_stream_now() {
+  if (current_context() == &primary) return legacy;
+  Stream*& stream = other_legacy_streams[current_context()];
+  if (stream == nullptr) stream = &new_stream(false);
+  return *stream;
+}
 
 inline Stream& stream_of(CUstream handle) {
   require_no_fault();
@@ -65,7 +75,9 @@ inline Stream& stream_of(CUstream handle) {
     return *stream_handles[handle];
   }
   require_context();
-  if (handle == CU_STREAM_LEGACY || (handle == nullptr && !null_is_per_thread)) return legacy;
+  if (handle == CU_STREAM_LEGACY || (handle == nullptr && !null_is_per_thread)) {
+    return legacy_stream_now();
+  }
   thread_local Stream& own = new_stream(true);
   return own;
 }
@@ -118,8 +130,9 @@ inline Point before_next_task(Stream& stream) {
 
 inline Point end_of_all_work() {
   require_context();
-  invalidate_captures([](Stream&) { return true; });
-  return end_of([](Stream&) { return true; });
+  const auto covered = [](Stream& each) { return covers(current_context(), each.context); };
+  invalidate_captures(covered);
+  return end_of(covered);
 }
 
 inline bool passed(const Point& point) {
@@ -153,15 +166,19 @@ inline void run_tasks(Stream* stream) {
   }
 }
 
+inline void wait_for_room(Stream& stream) {
+  constexpr std::size_t kQueueLength = 1024;
+  for (; stream.tasks.size() == kQueueLength; progress.wait(mutex)) {
+    if (!std::exchange(a_queue_was_full, true)) progress.notify_all();
+  }
+}
+
 inline void enqueue(Stream& stream, Task task, Point after = {}) {
   if (stream.capture != nullptr) {
     require(!stream.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     return stream.capture->graph->tasks.push_back(std::move(task));
   }
-  constexpr std::size_t kQueueLength = 1024;
-  for (; stream.tasks.size() == kQueueLength; progress.wait(mutex)) {
-    if (!std::exchange(a_queue_was_full, true)) progress.notify_all();
-  }
+  wait_for_room(stream);
   Point point = before_next_task(stream);
   static const char* const queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
   if (queues != nullptr && queues == std::string("1")) point = end_of([](Stream&) { return true; });
@@ -230,16 +247,30 @@ inline Point point_to_wait_for(Event& event) {
 
 inline void answer(const cuEventCreate_params& p) {
   require_context();
-  *p.phEvent = reinterpret_cast<CUevent>(new Event);
+  *p.phEvent = reinterpret_cast<CUevent>(new Event{current_context()});
+}
+
+inline void answer(const cuEventDestroy_v2_params& p) { delete &event_of(p.hEvent); }
+
+inline void answer(const cuStreamGetGreenCtx_params& p) {
+  Context* context = stream_of(p.hStream).context;
+  *p.phCtx = context->green ? reinterpret_cast<CUgreenCtx>(context) : nullptr;
 }
 
 inline void answer(const cuEventRecord_params& p) {
   Stream& stream = stream_of(p.hStream);
+  require(event_of(p.hEvent).context == stream.context, CUDA_ERROR_INVALID_HANDLE);
   if (stream.capture == nullptr) enqueue(stream, [] {});
-  event_of(p.hEvent) = {{{&stream, stream.done + stream.tasks.size()}}, stream.capture};
+  event_of(p.hEvent) = {
+      stream.context, {{&stream, stream.done + stream.tasks.size()}}, stream.capture};
 }
 
-inline void answer(const cuCtxRecordEvent_params& p) { event_of(p.hEvent) = {end_of_all_work()}; }
+// The worst that CUDA might do: it waits for room in every queue.
+inline void answer(const cuCtxRecordEvent_params& p) {
+  require(context_of(p.hCtx) == current_context(), CUDA_ERROR_NOT_SUPPORTED);
+  for (std::size_t i = 0; i < streams.size(); ++i) wait_for_room(streams[i]);
+  event_of(p.hEvent) = {current_context(), end_of_all_work()};
+}
 
 inline void answer(const cuEventElapsedTime_v2_params& p) {
   require(passed(point_to_wait_for(event_of(p.hStart))), CUDA_ERROR_NOT_READY);

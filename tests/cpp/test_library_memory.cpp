@@ -1,0 +1,241 @@
+// What a library frees stays with that library and stream until the whole device has passed the
+// free, and for as long as a graph may name it.
+
+#include "support.hpp"
+
+namespace gpuheap::testing {
+namespace {
+
+constexpr std::size_t kSize = 16 * MiB;
+
+struct Libraries {
+  StreamRef new_stream() { return {driver.create_stream(), StreamKind::Lasting}; }
+
+  static Request tensor(std::size_t nbytes, const StreamRef& stream) {
+    return {.nbytes = nbytes, .stream = stream, .library = Library::PyTorch};
+  }
+
+  // Whether requests like this one can have the memory at `address` now. They keep all they get.
+  bool reaches(Request request, Address address) {
+    request.effort = Effort::Reuse;
+    while (const Address got = heap->try_allocate(request)) {
+      if (Span{got, got + request.nbytes}.contains(address)) return true;
+    }
+    return false;
+  }
+
+  // A tensor that was live during the capture of `graph`, and was freed afterwards.
+  Address freed_beside_a_graph(std::size_t nbytes) {
+    const Address address = heap->allocate(tensor(nbytes, owner));
+    graph = declare_capture(driver);
+    graph->end();
+    heap->free(address);
+    return address;
+  }
+
+  HostDriver& driver = new_device();
+  std::shared_ptr<Heap> heap = create_heap(driver, {.limit = kSize});
+  StreamRef owner = new_stream();
+  StreamRef taker = new_stream();
+  StreamRef unheard_of{driver.create_stream()};
+  std::shared_ptr<DeclaredCapture> graph;
+};
+
+TEST_CASE_FIXTURE(Libraries, "memory leaves its library and stream only after all streams") {
+  const std::size_t size = every_size();
+  Latch latch(driver, unheard_of);
+  const Address old = allocate_and_free(*heap, tensor(size, owner));
+  const Request array{.nbytes = size, .stream = owner, .library = Library::CuPy};
+  for (const Request& other :
+       {tensor(size, taker), array, Request{size, owner}, Request{size, kAnyStream}}) {
+    CHECK_FALSE(reaches(other, old));
+  }
+  latch.release();
+  driver.synchronize(unheard_of.handle);
+  CHECK(reaches(array, old));
+}
+
+TEST_CASE_FIXTURE(Libraries, "the taker's own earlier work counts too") {
+  const Latch latch(driver, taker);
+  CHECK_FALSE(reaches(tensor(kSize, taker), allocate_and_free(*heap, tensor(kSize, owner))));
+}
+
+TEST_CASE_FIXTURE(Libraries, "a library reuses its stream's memory whatever the device does") {
+  const Latch own_work(driver, owner);
+  const Latch other_work(driver, unheard_of);
+  // Another size, so that the block is not simply handed back whole.
+  CHECK(reaches(tensor(kSize / 2, owner), allocate_and_free(*heap, tensor(kSize, owner))));
+}
+
+TEST_CASE_FIXTURE(Libraries, "the heap's own blocks wait only for their own stream") {
+  const Latch latch(driver, unheard_of);
+  CHECK(reaches(tensor(kSize, taker), allocate_and_free(*heap, {kSize, owner})));
+}
+
+TEST_CASE_FIXTURE(Libraries, "a library waits briefly for what another has freed on its stream") {
+  heap->set_limit({});
+  Latch latch(driver, owner);
+  allocate_and_free(*heap, {.nbytes = 5 * GiB, .stream = owner, .library = Library::CuPy});
+  std::size_t held = 5 * GiB;
+  SUBCASE("the work ends while the allocation keeps asking") {
+    driver.before_call(12, [&] {
+      latch.release();
+      driver.streams().synchronize(owner.handle);
+    });
+  }
+  SUBCASE("the work does not end") { held = 6 * GiB; }
+  heap->allocate(tensor(GiB, owner));
+  driver.fail_call(0);
+  CHECK(heap->stats().held_bytes == held);
+}
+
+TEST_CASE_FIXTURE(Libraries, "a library that keeps to one stream never fences the device") {
+  driver.streams().begin_capture(unheard_of.handle);
+  for (const std::size_t size : {MiB, 2 * MiB, 8 * MiB, std::size_t{512}}) {
+    allocate_and_free(*heap, tensor(size, owner));
+  }
+  CHECK_NOTHROW(driver.streams().end_capture(unheard_of.handle));
+}
+
+TEST_CASE_FIXTURE(Libraries, "trimming waits for a stream that uses a block without saying so") {
+  const Content block{heap->allocate(tensor(kSize, owner)), kSize, 1};
+  Latch latch(driver, unheard_of);
+  queue(driver, unheard_of, [block] { block.write(); });
+  heap->free(block.address);
+
+  auto trimming = std::async(std::launch::async, [&] { heap->trim(); });
+  CHECK(still_waiting(trimming));
+  CHECK(heap->stats().held_bytes == kSize);
+  latch.release();
+  trimming.get();
+  CHECK(heap->stats().held_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Libraries, "emptying the cache waits for work that is younger than the free") {
+  allocate_and_free(*heap, tensor(kSize, owner));
+  allocate_and_free(*heap, {2 * MiB, taker});  // The device is seen to pass the first free.
+  Latch latch(driver, unheard_of);
+  auto emptying = std::async(std::launch::async, [&] { heap->empty_cache(Library::PyTorch); });
+  CHECK(still_waiting(emptying));
+  latch.release();
+  emptying.get();
+  CHECK(heap->stats().held_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Libraries, "the device is not fenced until every declared capture is over") {
+  const Address old = heap->allocate({kSize, kAnyStream});
+  const auto first = declare_capture(driver);
+  const auto second = declare_capture(driver);
+  driver.streams().begin_capture(unheard_of.handle);
+  heap->free(old);
+  first->end();
+  CHECK(heap->try_allocate({kSize, taker}) == 0);
+  CHECK_NOTHROW(driver.streams().end_capture(unheard_of.handle));
+
+  second->end();
+  CHECK(heap->try_allocate({kSize, taker}) == old);
+}
+
+TEST_CASE_FIXTURE(Libraries,
+                  "memory that was freed before a declared capture is within its reach") {
+  const Address old = allocate_and_free(*heap, tensor(kSize, owner));
+  graph = declare_capture(driver);
+  driver.streams().begin_capture(owner.handle);
+  CHECK(heap->try_allocate({.nbytes = kSize, .stream = owner, .library = Library::CuPy}) == old);
+  CHECK_NOTHROW(driver.streams().end_capture(owner.handle));
+  graph->drop_graph();
+}
+
+TEST_CASE_FIXTURE(Libraries, "a capture is not declared in the middle of a fence over the device") {
+  std::promise<void> entered;
+  std::promise<void> may_leave;
+  auto fencing = std::async(std::launch::async, [&] {
+    return driver.captures().unless_open([&] {
+      entered.set_value();
+      may_leave.get_future().wait();
+      return true;
+    });
+  });
+  entered.get_future().wait();
+  auto declaring = std::async(std::launch::async, [&] { return driver.captures().declare(); });
+  CHECK(still_waiting(declaring));
+  may_leave.set_value();
+  CHECK(fencing.get());
+  graph = declaring.get();
+  CHECK(driver.captures().fence_device() == nullptr);
+  graph->drop_graph();
+}
+
+TEST_CASE_FIXTURE(Libraries,
+                  "what a graph may name goes only to its own stream, for the same size") {
+  const std::size_t size = every_size();
+  const Address old = freed_beside_a_graph(size);
+  heap->trim();
+  heap->empty_cache(Library::CuPy);
+  CHECK(heap->locate(old).kind == Location::Kind::Unused);
+  Content{old, size, 1}.write();  // It is still mapped.
+  CHECK_FALSE(reaches(tensor(size, taker), old));
+  CHECK_FALSE(reaches(tensor(size / 2, owner), old));
+  CHECK_FALSE(reaches({.nbytes = size, .stream = owner, .library = Library::CuPy}, old));
+  heap->validate();
+  CHECK(heap->allocate(tensor(size, owner)) == old);
+
+  heap->free(old);
+  CHECK_FALSE(reaches(tensor(size, taker), old));
+  graph->drop_graph();
+  CHECK(reaches(tensor(size, taker), old));
+}
+
+TEST_CASE_FIXTURE(Libraries, "a graph names no block that was made after its capture") {
+  graph = declare_capture(driver);
+  graph->end();
+  CHECK(reaches(tensor(kSize, taker), allocate_and_free(*heap, tensor(kSize, owner))));
+}
+
+TEST_CASE_FIXTURE(Libraries, "a dead graph's memory waits for the replays that are under way") {
+  const Address old = freed_beside_a_graph(kSize);
+  heap->trim();
+  const Latch replay(driver, unheard_of);
+  graph->drop_graph();
+  CHECK_FALSE(reaches(tensor(kSize, taker), old));
+}
+
+TEST_CASE_FIXTURE(Libraries, "only its own library lets go of what a graph may name") {
+  const Address old = freed_beside_a_graph(kSize);
+  CHECK(heap->try_allocate({.nbytes = kSize, .stream = taker, .library = Library::CuPy}) == 0);
+  SUBCASE("as the last resort") { CHECK(heap->try_allocate(tensor(kSize, taker)) == old); }
+  SUBCASE("when it empties its cache") {
+    heap->empty_cache(Library::PyTorch);
+    CHECK(heap->stats().held_bytes == 0);
+  }
+}
+
+TEST_CASE_FIXTURE(Libraries,
+                  "a small named block outlasts an emptied cache while tensors are left") {
+  const Address survivor = heap->allocate(tensor(512, owner));
+  const Address old = freed_beside_a_graph(4 * MiB);
+  heap->empty_cache(Library::PyTorch);
+  Content{old, 4 * MiB, 1}.write();
+  CHECK(heap->stats().held_bytes == 6 * MiB);
+  heap->free(survivor);
+  heap->empty_cache(Library::PyTorch);
+  CHECK(heap->stats().held_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Libraries, "a block allocated during a capture is kept until the graph is gone") {
+  driver.streams().begin_capture(owner.handle);
+  const Address old = heap->allocate(tensor(kSize, owner));
+  auto captured = driver.streams().end_capture(owner.handle);
+  heap->free(old);
+  CHECK_FALSE(reaches(tensor(kSize, owner), old));
+
+  Latch latch(driver, unheard_of);
+  captured.reset();
+  CHECK_FALSE(reaches(tensor(kSize, taker), old));
+  latch.release();
+  driver.synchronize(unheard_of.handle);
+  CHECK(heap->try_allocate(tensor(kSize, taker)) == old);
+}
+
+}  // namespace
+}  // namespace gpuheap::testing

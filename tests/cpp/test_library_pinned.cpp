@@ -1,0 +1,63 @@
+// The pinned memory of PyTorch and CuPy.
+
+#include "support.hpp"
+#include "transfer/pinned_heap.hpp"
+
+namespace gpuheap::testing {
+namespace {
+
+struct Pinned {
+  Pinned() = default;
+  Pinned(const Pinned&) = delete;
+  Pinned& operator=(const Pinned&) = delete;
+  ~Pinned() { heap.trim(); }
+
+  Address use_and_free(std::size_t nbytes, Library library) {
+    const Address address = heap.try_allocate(nbytes, &driver, library);
+    heap.free(address);
+    return address;
+  }
+
+  HostDriver& driver = new_device();
+  PinnedHeap& heap = pinned_heap(DriverKind::Host);
+};
+
+TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes to no other library") {
+  const std::size_t size = every_size();
+  const Address old = use_and_free(size, Library::CuPy);
+  CHECK(use_and_free(size, Library::PyTorch) != old);
+  CHECK(use_and_free(size, Library::Buffers) != old);
+  CHECK(use_and_free(size, Library::CuPy) == old);
+}
+
+TEST_CASE_FIXTURE(Pinned, "a library's rising sizes break no capture and leave a short trail") {
+  const StreamHandle undeclared = driver.create_stream();
+  driver.streams().begin_capture(undeclared);
+  for (std::size_t size = 2 * MiB; size <= 64 * MiB; size += 2 * MiB) {
+    use_and_free(size, Library::PyTorch);
+  }
+  CHECK_NOTHROW(driver.streams().end_capture(undeclared));
+  CHECK(heap.stats().held_bytes < 2 * 64 * MiB);
+}
+
+TEST_CASE_FIXTURE(Pinned, "a pinned block that a graph may name is kept for its own size") {
+  const Address old = heap.try_allocate(8 * MiB, &driver, Library::CuPy);
+  const auto graph = declare_capture(driver);
+  graph->end();
+  heap.free(old);
+  CHECK(use_and_free(4 * MiB, Library::CuPy) != old);
+  heap.trim(Library::PyTorch);
+  CHECK(heap.stats().held_bytes == 8 * MiB);
+  CHECK(use_and_free(8 * MiB, Library::CuPy) == old);
+
+  SUBCASE("until the library empties its cache") { heap.trim(Library::CuPy); }
+  SUBCASE("until the graph is gone") {
+    graph->drop_graph();
+    heap.trim();
+  }
+  CHECK(heap.stats().held_bytes == 0);
+  graph->drop_graph();
+}
+
+}  // namespace
+}  // namespace gpuheap::testing
