@@ -74,6 +74,7 @@ void bind_stream_calls(nb::class_<Driver>& driver_class) {
 // What gpuheap/adapters/captures.py needs.
 void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   nb::class_<DeclaredCapture>(module, "DeclaredCapture")
+      .def("end", &DeclaredCapture::end)
       .def("drop_graph", &DeclaredCapture::drop_graph);
   module.def("declare_capture", &declare_capture, MayWait());
   module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
@@ -89,7 +90,9 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
 
 void bind_drivers(nb::module_& module) {
   nb::class_<Page>(module, "Page").def_ro("size", &Page::size).def_ro("serial", &Page::serial);
-  nb::class_<Fence>(module, "Fence").def("passed", &Fence::passed);
+  nb::class_<Fence>(module, "Fence")
+      .def("passed", &Fence::passed)
+      .def("wait", &Fence::wait, MayWait());
   nb::class_<CaptureWatch>(module, "CaptureWatch")
       .def("capturing", &CaptureWatch::capturing)
       .def("graph_alive", &CaptureWatch::graph_alive);
