@@ -19,8 +19,10 @@ RESULTS ?= build/bench.json
 GPU_TEST_PROCESSES ?= 8
 SOAK_OPERATIONS ?= 100000000
 GPU_SOAK_OPERATIONS ?= 15000000
+DIFFERENTIAL_FLAGS ?=
 
 .PHONY: test-install test-torchrun test-numpy-suite test-gpu-suites soak soak-gpu
+.PHONY: test-differential test-differential-gpu
 .PHONY: demo test test-cpp test-bridge-build test-gpu bench lint format clean
 
 demo: .venv/installed
@@ -69,6 +71,12 @@ test-numpy-suite: .venv/installed
 test-torchrun: .venv/installed build/torchrun/installed
 	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/python -c 'import torch'
 	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/pytest tests/cli/test_run_processes.py -k torchrun
+
+test-differential: .venv/installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m differential host $(DIFFERENTIAL_FLAGS)
+
+test-differential-gpu: $(SITE)/installed
+	PYTHONPATH=$(CURDIR)/$(SITE):$(CURDIR)/tests $(PYTHON) -m differential gpu $(DIFFERENTIAL_FLAGS)
 
 soak: .venv/installed
 	$(BIN)/python tests/soak/run.py host $(SOAK_OPERATIONS)
