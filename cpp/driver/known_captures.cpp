@@ -11,6 +11,11 @@ constexpr Era kEveryEra = ~Era{0};
 
 }  // namespace
 
+// Inline definitions would give the Python module copies of its own.
+std::atomic<bool> KnownCaptures::expects_undeclared_{false};
+std::atomic<Era> KnownCaptures::era_{0};
+std::atomic<KnownCaptures*> KnownCaptures::with_graphs_{nullptr};
+
 std::shared_ptr<DeclaredCapture> KnownCaptures::declare() {
   auto declared = std::make_shared<DeclaredCapture>();
   {

@@ -111,10 +111,10 @@ class KnownCaptures {
   void drop_ended();
   [[gnu::noinline]] Era forget_dead_graphs();
 
-  static inline std::atomic<bool> expects_undeclared_{false};
-  static inline std::atomic<Era> era_{0};
+  static std::atomic<bool> expects_undeclared_;
+  static std::atomic<Era> era_;
   // The devices that have seen a capture. A list that only grows needs no lock.
-  static inline std::atomic<KnownCaptures*> with_graphs_{nullptr};
+  static std::atomic<KnownCaptures*> with_graphs_;
   KnownCaptures* next_with_graphs_ = nullptr;
   bool listed_ = false;
 
