@@ -25,6 +25,7 @@ LIBRARY_OF = {"with_cupy": "cupy", "with_numba": "numba", "with_cuda_core": "cud
         ("with_numba.slices_outlive_their_array", {}),
         ("with_numba.fills_by_the_size_of_an_allocation", {}),
         ("with_numba.streams_keep_their_arrays", {}),
+        ("with_numba.extents_of_neighbours", {}),
         ("with_numba.runs_out", {}),
         ("with_numba.resets_and_closes", {}),
         ("with_numba.sends_arrays", {}),
@@ -82,6 +83,12 @@ def test_libraries_refuse_the_host_driver_and_run_on():
 def test_arrays_pass_between_every_pair_with_no_copy():
     outcomes = on_heap("together.every_pair")
     assert (len(outcomes), [pair for pair, good in outcomes.items() if not good]) == (30, [])
+
+
+@pytest.mark.whole_gpu
+def test_numba_gives_memory_back_to_the_driver_when_it_would_without_gpuheap():
+    program = "with_numba.returns_its_memory"
+    assert on_heap(program) == run_plain(program).result == [True, True]
 
 
 @pytest.mark.whole_gpu

@@ -72,6 +72,25 @@ def free_memory():
     return [cuda.current_context().get_memory_info().free, kept.size]
 
 
+def extents_of_neighbours():
+    return [end - start for start, end in map(driver.device_extents, [raw(4096), raw(4096)])]
+
+
+def returns_its_memory():
+    """Whether the driver has the memory again, after a large array and after a cleared queue."""
+
+    def free_bytes():
+        return driver.driver.cuMemGetInfo()[0]
+
+    context = cuda.current_context()
+    before = free_bytes()
+    raw(before // 3)
+    after_large = free_bytes()
+    raw(1024 * MiB)
+    context.memory_manager.deallocations.clear()
+    return [before - free < 512 * MiB for free in (after_large, free_bytes())]
+
+
 def resets_and_closes():
     def round_trip():
         return int(cuda.to_device(np.ones(4 * MiB, "u1")).copy_to_host().sum())

@@ -28,7 +28,7 @@ def attach() -> None:
         raise Error("The program has given it another one. Leave out `set_memory_manager`.")
 
     paging.expect_peers()
-    manager.answer_for_sizes()
+    manager.answer_for_extents()
     driver.config.CUDA_MEMORY_MANAGER = manager.__name__
     driver.set_memory_manager(manager.HeapManager)
     for device in driver.driver.list_devices():

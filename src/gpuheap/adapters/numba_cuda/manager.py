@@ -1,6 +1,5 @@
 """Numba's external memory manager. Pinned, mapped and managed memory stay with its base class."""
 
-import contextlib
 import functools
 import weakref
 from typing import Any
@@ -11,13 +10,15 @@ from numba.cuda.cudadrv import driver
 from gpuheap import _core, adapters
 from gpuheap.adapters import devices
 from gpuheap.adapters.numba_cuda import ipc
-from gpuheap.errors import Error, OutOfMemoryError
+from gpuheap.adapters.numba_cuda.frees import FreeBatches
+from gpuheap.errors import OutOfMemoryError
 from gpuheap.heaps import Heap
 
+_extents_by_driver = driver.device_extents
 
-class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
+
+class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
-    _frees_in_batch = 0
 
     @functools.cached_property
     def _heap(self) -> Heap:
@@ -32,6 +33,13 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         _managers.add(self)
         return _core.LibraryHeap(self._heap, "numba")
 
+    @functools.cached_property
+    def _batches(self) -> FreeBatches:
+        self.initialize()
+        return FreeBatches(
+            self.deallocations, driver.config, self._blocks.hold_back_frees, self._heap.trim
+        )
+
     def initialize(self) -> None:
         if not self.deallocations.memory_capacity:
             self.deallocations.memory_capacity = self.get_memory_info().total
@@ -45,22 +53,17 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
         context, pointer = weakref.proxy(self.context), CUdeviceptr(address)
         if address == 0:
             return driver.MemoryPointer(context, pointer, 0)
+        self._batches.allocated(size)
         # Slices refer to the block only weakly, and count their references themselves.
         self.allocations[address] = block = driver.AutoFreePointer(
-            context, pointer, size, finalizer=functools.partial(self._free, address)
+            context, pointer, size, finalizer=functools.partial(self._free, address, size)
         )
         return block.own()
 
-    def _free(self, address: int) -> None:
+    def _free(self, address: int, size: int) -> None:
         self.allocations.pop(address, None)
         self._blocks.free(address)
-        # Numba would free a batch here, and wait for the device to do so.
-        self._frees_in_batch += 1
-        full = self._frees_in_batch > driver.config.CUDA_DEALLOCS_COUNT
-        if full and not self.deallocations.is_disabled:
-            self._frees_in_batch = 0
-            with contextlib.suppress(Error):  # The next allocation raises it.
-                self._blocks.hold_back_frees()
+        self._batches.freed(size)
 
     def get_memory_info(self) -> Any:
         free, total = driver.driver.cuMemGetInfo()
@@ -72,15 +75,14 @@ class HeapManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  
     def get_ipc_handle(self, memory: Any) -> Any:
         address = int(memory.handle)
         block = self._blocks.block_around(address) if self._heap.stitching else None
-        if block is None:
-            return super().get_ipc_handle(memory)
         source = self.context.device.get_device_identity()
+        if block is None:
+            # CUDA's handle stands for its own whole allocation, which may hold other blocks too.
+            base, _ = _extents_by_driver(memory)
+            handle = driver.driver.cuIpcGetMemHandle(base)
+            return driver.IpcHandle(memory, handle, memory.size, source, offset=address - base)
         start, _ = block
         return ipc.offer(self._heap, memory, start, address - start, source)
-
-    def size_of_block(self, address: int) -> int | None:
-        block = self._blocks.block_around(address)
-        return block and block[1]
 
     def reset(self) -> None:
         super().reset()
@@ -92,20 +94,19 @@ _managers: weakref.WeakSet[HeapManager] = weakref.WeakSet()  # Those that have u
 _numba_memory_manager = HeapManager  # What Numba looks for in the module that its setting names.
 
 
-def answer_for_sizes() -> None:
-    """The driver would give the size of a whole page, and a fill of that wipes other blocks."""
-    ask_driver = driver.device_memory_size
+def answer_for_extents() -> None:
+    """The driver would give those of a whole page, and a fill of that wipes other blocks."""
 
-    @functools.wraps(ask_driver)
-    def device_memory_size(devmem: Any) -> Any:
-        if getattr(devmem, "_cuda_memsize_", None) is None:
-            address = driver.device_pointer(devmem) or 0
-            for manager in list(_managers):  # The array need not be on the current device.
-                if size := manager.size_of_block(address):
-                    return size
-        return ask_driver(devmem)
+    @functools.wraps(_extents_by_driver)
+    def device_extents(devmem: Any) -> Any:
+        address = driver.device_pointer(devmem) or 0
+        for manager in list(_managers):  # The array need not be on the current device.
+            if block := manager._blocks.block_around(address):
+                start, size = block
+                return start, start + size
+        return _extents_by_driver(devmem)
 
-    driver.device_memory_size = device_memory_size
+    driver.device_extents = device_extents
 
 
 def take_over(context: Any) -> None:

@@ -1,0 +1,50 @@
+"""What Numba's own manager does as arrays die, and programs lean on.
+
+It frees in batches, through cuMemFree. That waits for the device, so a loop cannot run far ahead
+and fill it with dead arrays. It also returns the memory, for JAX or another process to take.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from gpuheap.errors import Error
+
+_WORTH_RETURNING = 64 << 20
+
+
+class FreeBatches:
+    """`queue` is Numba's own queue of frees, and `config` its settings."""
+
+    def __init__(
+        self, queue: Any, config: Any, hold_back: Callable[[], None], trim: Callable[[], None]
+    ) -> None:
+        self._queue, self._config, self._hold_back, self._trim = queue, config, hold_back, trim
+        self._in_batch = 0
+        self._idle_bytes = 0  # What arrays have freed, and no later one has taken.
+        self._queued = False
+
+    def allocated(self, nbytes: int) -> None:
+        self._idle_bytes = max(self._idle_bytes - nbytes, 0)
+
+    def freed(self, nbytes: int) -> None:
+        self._idle_bytes += nbytes
+        self._in_batch += 1
+        queue = self._queue
+        if not self._queued and self._idle_bytes >= _WORTH_RETURNING:
+            # A program that clears the queue to get its memory back then reaches the heap too.
+            self._queued = True
+            queue.add_item(self._return_memory, 0, 0)
+        if self._idle_bytes > queue.memory_capacity * self._config.CUDA_DEALLOCS_RATIO:
+            queue.clear()
+        elif self._in_batch > self._config.CUDA_DEALLOCS_COUNT and not queue.is_disabled:
+            self._in_batch = 0
+            with contextlib.suppress(Error):  # The next allocation raises it.
+                self._hold_back()
+
+    def _return_memory(self, _handle: int) -> None:
+        self._queued = False
+        if self._idle_bytes >= _WORTH_RETURNING:
+            self._idle_bytes = 0
+            with contextlib.suppress(Error):
+                self._trim()

@@ -1,0 +1,71 @@
+"""When freeing Numba's arrays waits for the device, and when it returns memory to the driver."""
+
+import importlib.util
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from gpuheap import adapters
+from support import GiB, MiB
+
+# Its package imports Numba, and the module itself needs none.
+_spec = importlib.util.spec_from_file_location(
+    "frees", Path(adapters.__file__).parent / "numba_cuda/frees.py"
+)
+frees = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(frees)
+
+
+class Numba:
+    """Its queue of frees on a card of 10 GiB, and what the adapter has asked of the heap."""
+
+    memory_capacity, is_disabled = 10 * GiB, False
+
+    def __init__(self):
+        self.items, self.calls = [], []
+        config = SimpleNamespace(CUDA_DEALLOCS_COUNT=10, CUDA_DEALLOCS_RATIO=0.2)
+        self.batches = frees.FreeBatches(
+            self, config, lambda: self.calls.append("wait"), lambda: self.calls.append("trim")
+        )
+
+    def add_item(self, destroy, handle, size):
+        self.items.append((destroy, handle))
+
+    def clear(self):
+        while self.items and not self.is_disabled:
+            destroy, handle = self.items.pop()
+            destroy(handle)
+
+    def use_and_free(self, nbytes, times=1):
+        for _ in range(times):
+            self.batches.allocated(nbytes)
+            self.batches.freed(nbytes)
+
+
+@pytest.fixture
+def numba():
+    return Numba()
+
+
+def test_loop_that_reuses_its_memory_waits_once_a_batch_and_returns_nothing(numba):
+    numba.use_and_free(GiB, times=25)
+    assert numba.calls == ["wait", "wait"]
+
+
+def test_more_than_a_fifth_of_the_card_is_returned_at_once(numba):
+    numba.use_and_free(3 * GiB, times=2)
+    assert numba.calls == ["trim", "trim"]
+
+
+@pytest.mark.parametrize(("nbytes", "calls"), [(MiB, []), (GiB, ["trim"])])
+def test_clearing_the_queue_returns_what_is_worth_it(numba, nbytes, calls):
+    numba.use_and_free(nbytes)
+    numba.clear()
+    assert numba.calls == calls
+
+
+def test_nothing_waits_while_frees_are_deferred(numba):
+    numba.is_disabled = True
+    numba.use_and_free(3 * GiB, times=25)
+    assert numba.calls == []
