@@ -78,9 +78,8 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
       .def("drop_graph", &DeclaredCapture::drop_graph);
   module.def("declare_capture", &declare_capture, MayWait());
   module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
+  driver_class.def("has_graphs", [](Driver& self) { return self.captures().any_graph_alive(); });
   driver_class.def("follow_capture", [](Driver& self, StreamHandle stream) {
-    // Following takes a stream of our own, which a separate context could take down with it.
-    if (self.current_context() == Context::Separate) return;
     const CaptureId id = self.capture_id(stream);
     if (id != kNoCapture) self.captures().follow(stream, id);
   });

@@ -158,7 +158,7 @@ int gpuheapAdapterGetState(gpuheapHeap* heap, gpuheapAdapterState* state) {
               .live_bytes = stats.live_bytes,
               .held_bytes = stats.held_bytes,
               .idle_bytes = self.idle_bytes(),
-              .other_libraries_bytes = stats.live_bytes - stats.of(Library::PyTorch).live_bytes,
+              .other_libraries_bytes = self.held_for_others(Library::PyTorch),
               .stitching = self.stitching() ? 1 : 0};
   });
 }

@@ -110,7 +110,7 @@ class Synchronization final : public Fence {
 // over. A stream of our own joins the capture, adds nothing, and leaves it when the capture ends.
 class GraphWatch final : public CaptureWatch {
  public:
-  GraphWatch(CUcontext context, EventPool& events, CUstream captured_stream) : context_(context) {
+  GraphWatch(CUcontext primary, CUstream captured_stream) : context_(primary) {
     CUstreamCaptureStatus status{};
     CUgraph graph = nullptr;
     GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, captured_stream, &status, nullptr, &graph, nullptr,
@@ -123,12 +123,13 @@ class GraphWatch final : public CaptureWatch {
                  CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     GPUHEAP_CUDA(cuGraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
 
-    GPUHEAP_CUDA(cuStreamCreate, &witness_, CU_STREAM_NON_BLOCKING);
-    const PooledEvent event(context, events);
-    GPUHEAP_CUDA(cuEventRecord, event.get(), captured_stream);
-    GPUHEAP_CUDA(cuStreamWaitEvent, witness_, event.get(), 0);
-    GPUHEAP_CUDA(cuEventRecord, event.get(), witness_);
-    GPUHEAP_CUDA(cuStreamWaitEvent, captured_stream, event.get(), 0);
+    // The stream is of the current context or, failing that, of the primary one.
+    try {
+      join(captured_stream);
+    } catch (const InvalidArgument&) {
+      const CudaScope scope(primary);
+      join(captured_stream);
+    }
   }
   GraphWatch(const GraphWatch&) = delete;
   GraphWatch& operator=(const GraphWatch&) = delete;
@@ -145,6 +146,17 @@ class GraphWatch final : public CaptureWatch {
 
  private:
   static void mark_dead(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = false; }
+
+  void join(CUstream captured_stream) {
+    CUevent event = nullptr;
+    GPUHEAP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    const Rollback destroy_event([&] { cuda().cuEventDestroy(event); });
+    GPUHEAP_CUDA(cuEventRecord, event, captured_stream);
+    GPUHEAP_CUDA(cuStreamCreate, &witness_, CU_STREAM_NON_BLOCKING);
+    GPUHEAP_CUDA(cuStreamWaitEvent, witness_, event, 0);
+    GPUHEAP_CUDA(cuEventRecord, event, witness_);
+    GPUHEAP_CUDA(cuStreamWaitEvent, captured_stream, event, 0);
+  }
 
   void dismiss_witness_if_done() {
     if (witness_ == nullptr) return;
@@ -226,8 +238,8 @@ CaptureId CudaDriver::capture_id(StreamHandle stream) {
 }
 
 std::unique_ptr<CaptureWatch> CudaDriver::watch_capture(StreamHandle capturing_stream) {
-  const CudaScope scope(context_of(capturing_stream));
-  return std::make_unique<GraphWatch>(context(), events_, native(capturing_stream));
+  const CudaScope scope(context_of(kDefaultStream));
+  return std::make_unique<GraphWatch>(context(), native(capturing_stream));
 }
 
 void CudaDriver::call(StreamHandle stream, std::function<void()> function) {

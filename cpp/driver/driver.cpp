@@ -43,7 +43,6 @@ Driver::Driver(int device)
     : device_(device), captures_(new KnownCaptures(*this)), recorder_(new FenceRecorder(*this)) {}
 
 void Driver::restart_after_fork() {
-  KnownCaptures::forget_devices_after_fork();
   captures_ = new KnownCaptures(*this);
   recorder_ = new FenceRecorder(*this);
 }

@@ -1,6 +1,7 @@
 #include "driver/known_captures.hpp"
 
 #include <mutex>
+#include <ranges>
 
 #include "base/calling_thread.hpp"
 
@@ -8,13 +9,12 @@ namespace gpuheap {
 namespace {
 
 constexpr Era kEveryEra = ~Era{0};
+constexpr std::chrono::seconds kLongestWait{10};
 
 }  // namespace
 
-// Inline definitions would give the Python module copies of its own.
+// An inline definition would give the Python module a copy of its own.
 std::atomic<bool> KnownCaptures::expects_undeclared_{false};
-std::atomic<Era> KnownCaptures::era_{0};
-std::atomic<KnownCaptures*> KnownCaptures::with_graphs_{nullptr};
 
 std::shared_ptr<DeclaredCapture> KnownCaptures::declare() {
   auto declared = std::make_shared<DeclaredCapture>();
@@ -24,7 +24,10 @@ std::shared_ptr<DeclaredCapture> KnownCaptures::declare() {
   }
   if (guarded_calls_ > 0) {
     const Waiting waiting;
-    for (Backoff backoff; guarded_calls_ > 0;) backoff.pause();
+    const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+    for (Backoff backoff; guarded_calls_ > 0 && std::chrono::steady_clock::now() < deadline;) {
+      backoff.pause();
+    }
   }
   return declared;
 }
@@ -52,13 +55,10 @@ KnownCaptures::Capture KnownCaptures::follow(StreamHandle stream, CaptureId id) 
 }
 
 void KnownCaptures::add_open(Capture capture) {
+  capture.begun = ++era_;
   open_.push_back(std::move(capture));
   following_ = true;
   named_before_ = kEveryEra;
-  if (std::exchange(listed_, true)) return;
-  next_with_graphs_ = with_graphs_;
-  while (!with_graphs_.compare_exchange_weak(next_with_graphs_, this)) {
-  }
 }
 
 std::optional<KnownCaptures::Capture> KnownCaptures::find_open(StreamHandle stream) {
@@ -84,10 +84,8 @@ void KnownCaptures::notice_ends() {
 void KnownCaptures::drop_ended() {
   for (std::size_t i = open_.size(); i-- > 0;) {
     if (open_[i].watch->capturing()) continue;
-    if (graphs_.size() == graphs_.capacity()) {
-      std::erase_if(graphs_, [](const Graph& graph) { return !graph.watch->graph_alive(); });
-    }
-    graphs_.push_back({++era_, open_[i].watch});
+    if (graphs_.size() == graphs_.capacity()) forget_dead_graphs();
+    graphs_.push_back({open_[i].begun, ++era_, open_[i].watch});
     std::swap(open_[i], open_.back());
     open_.pop_back();
   }
@@ -95,27 +93,36 @@ void KnownCaptures::drop_ended() {
 }
 
 // A capture whose end nobody has noticed yet can count as open: each new block would have noticed.
-Era KnownCaptures::forget_dead_graphs() {
+bool KnownCaptures::may_name(Lifetime lifetime) {
   const std::lock_guard guard(lock_);
-  if (std::ranges::any_of(open_, [](const Capture& open) { return open.watch->graph_alive(); })) {
-    return kEveryEra;
+  const auto names = [&](const auto& graph) {
+    return graph.begun <= lifetime.freed && graph.watch->graph_alive();
+  };
+  if (std::ranges::any_of(open_, names)) return true;
+  for (const Graph& graph : std::views::reverse(graphs_)) {
+    if (graph.ended <= lifetime.born) break;
+    if (names(graph)) return true;
   }
-  while (!graphs_.empty() && !graphs_.back().watch->graph_alive()) graphs_.pop_back();
-  return named_before_ = graphs_.empty() ? 0 : graphs_.back().names_before;
-}
-
-Era KnownCaptures::era_on_all_devices() {
-  for (KnownCaptures* each = with_graphs_; each != nullptr; each = each->next_with_graphs_) {
-    each->era();
-  }
-  return era_;
-}
-
-bool KnownCaptures::any_device_may_name(Era born) {
-  for (KnownCaptures* each = with_graphs_; each != nullptr; each = each->next_with_graphs_) {
-    if (each->may_name(born)) return true;
+  if (open_.empty()) {
+    while (!graphs_.empty() && !graphs_.back().watch->graph_alive()) {
+      graphs_.pop_back();
+      ++dead_graphs_;
+    }
+    named_before_ = graphs_.empty() ? 0 : graphs_.back().ended;
   }
   return false;
+}
+
+std::uint64_t KnownCaptures::count_dead_graphs() {
+  const std::lock_guard guard(lock_);
+  drop_ended();
+  forget_dead_graphs();
+  return dead_graphs_;
+}
+
+void KnownCaptures::forget_dead_graphs() {
+  dead_graphs_ +=
+      std::erase_if(graphs_, [](const Graph& each) { return !each.watch->graph_alive(); });
 }
 
 }  // namespace gpuheap

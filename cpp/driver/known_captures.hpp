@@ -10,9 +10,14 @@
 
 namespace gpuheap {
 
-// A count of the captures that have ended in this process. A graph can name only the blocks that
-// were made in an era before the end of its capture.
+// A count of the beginnings and ends of captures on a device.
 using Era = std::uint64_t;
+
+// A graph may name a block whose lifetime overlaps its capture.
+struct Lifetime {
+  Era born = 0;
+  Era freed = 0;
+};
 
 // A capture that gpuheap knows from a library's word, and not from the driver.
 class DeclaredCapture final : public CaptureWatch {
@@ -37,11 +42,13 @@ class KnownCaptures {
     CaptureId id;
     StreamHandle stream;
     std::shared_ptr<CaptureWatch> watch;  // Outside this class, only for `graph_alive`.
+    Era begun = 0;
   };
 
   explicit KnownCaptures(Driver& driver) : driver_(driver) {}
 
-  // Once this returns, the caller may begin a capture: every `unless_open` has ended.
+  // Once this returns, the caller may begin a capture: every `unless_open` has ended, or has been
+  // held up for so long that it may be waiting for the caller.
   std::shared_ptr<DeclaredCapture> declare();
   bool any_declared();
   // The process has loaded a library that begins captures without a word.
@@ -87,21 +94,22 @@ class KnownCaptures {
     }
     return era_.load(std::memory_order_relaxed);
   }
-  // Whether a graph that is still alive may name a block of that era. It makes no driver call.
-  bool may_name(Era born) {
-    return born < named_before_.load(std::memory_order_relaxed) && born < forget_dead_graphs();
+  // If a graph that is still alive may name a block that is freed now, the block's lifetime.
+  // Neither this nor `may_name` makes a driver call.
+  std::optional<Lifetime> named_at_free(Era born) {
+    if (born >= named_before_.load(std::memory_order_relaxed)) return std::nullopt;
+    const Lifetime lifetime{born, era_};
+    return may_name(lifetime) ? std::optional(lifetime) : std::nullopt;
   }
-
-  Era named_before() { return named_before_ == 0 ? 0 : forget_dead_graphs(); }
-
-  // The same for pinned memory, which belongs to every device.
-  static Era era_on_all_devices();
-  static bool any_device_may_name(Era born);
-  static void forget_devices_after_fork() { with_graphs_ = nullptr; }
+  [[gnu::noinline]] bool may_name(Lifetime lifetime);
+  bool any_graph_alive() { return named_at_free(0).has_value(); }
+  // Until this changes, no answer of `may_name` turns from yes to no.
+  std::uint64_t count_dead_graphs();
 
  private:
   struct Graph {
-    Era names_before;
+    Era begun;
+    Era ended;
     std::shared_ptr<CaptureWatch> watch;
   };
 
@@ -109,23 +117,20 @@ class KnownCaptures {
   std::optional<Capture> find_open(StreamHandle stream);
   [[gnu::noinline]] void notice_ends();
   void drop_ended();
-  [[gnu::noinline]] Era forget_dead_graphs();
+  void forget_dead_graphs();
 
   static std::atomic<bool> expects_undeclared_;
-  static std::atomic<Era> era_;
-  // The devices that have seen a capture. A list that only grows needs no lock.
-  static std::atomic<KnownCaptures*> with_graphs_;
-  KnownCaptures* next_with_graphs_ = nullptr;
-  bool listed_ = false;
 
   Driver& driver_;
   std::atomic<int> guarded_calls_{0};
   std::atomic<bool> following_{false};
+  std::atomic<Era> era_{0};
   std::atomic<Era> named_before_{0};  // Never too low, so that most frees need not take the lock.
   SpinLock lock_;
   std::set<StreamHandle> streams_;
   std::vector<Capture> open_;
-  std::vector<Graph> graphs_;  // Oldest first.
+  std::vector<Graph> graphs_;  // In the order of their ends.
+  std::uint64_t dead_graphs_ = 0;
 };
 
 }  // namespace gpuheap

@@ -13,14 +13,17 @@ Allocator::Allocator(Driver& device, std::uint32_t heap_id, std::size_t limit, b
       views(device, pages, timeline, ledger, leftovers),
       backing(device, extents, pages, views, ledger, leftovers, stitching),
       placement(extents, backing, pages, views, timeline),
-      slabs(placement) {}
+      slabs(placement),
+      named(device, timeline, [this](Block& block) {
+        block.lane->kind == StreamKind::Device ? park(block) : destroy_block(block);
+      }) {}
 
 Block* Allocator::allocate(const Request& request, Timeline::Target target) {
   if (Block* recent = reuse_recent(request, target)) return recent;
   if (!ledger.below_ceiling(request)) return nullptr;
   const std::size_t size = block_size(request.nbytes, request.alignment);
-  const bool may_be_named = target.graph == nullptr && caches_by_stream(target.lane->owner);
-  Block* block = may_be_named ? named.take(*target.lane, size, request.alignment) : nullptr;
+  Block* block =
+      target.graph == nullptr ? named.take_same(*target.lane, size, request.alignment) : nullptr;
   if (block == nullptr) block = create_block(request, *target.lane, size, target.graph);
   return block != nullptr ? &hand_out(*block, request) : nullptr;
 }
@@ -41,7 +44,7 @@ Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t s
   });
   tidy(home);
   const std::size_t alignment = std::max(request.alignment, kMinAlignment);
-  const Place place = find_place({home, size, alignment, ledger.whole_ceiling(request),
+  const Place place = find_place({home, size, alignment, whole_ceiling(request),
                                   request.effort != Effort::Reuse, request.may_stitch});
   if (!place) return nullptr;
 
@@ -68,6 +71,9 @@ Place Allocator::find_place(const Placement::Wish& wish) {
     if (const Place place = take(Source::Own)) return place;
     catch_up(&wish.lane, Timeline::Reach::InsteadOfGrowth);
     if (const Place place = take(Source::Passed)) return place;
+    if (wish.may_grow && named.open_best_fit(wish.lane, wish.size)) {
+      if (const Place place = take(Source::Passed)) return place;
+    }
     return take(Source::Growth);
   } catch (const OutOfMemory& refusal) {
     // Addresses and page tables can run out too, and the same reliefs apply.
@@ -77,28 +83,7 @@ Place Allocator::find_place(const Placement::Wish& wish) {
 }
 
 void Allocator::retire(Block& block) {
-  if (!caches_by_stream(block.library) || !driver.captures().may_name(block.born)) [[likely]] {
-    return destroy_block(block);
-  }
-  if (block.lane->recent == &block) block.lane->recent = nullptr;
-  block.used_on.clear();
-  named.add(block);
-}
-
-// This is their real free, because replays may have been queued since the program's.
-void Allocator::release_named(const std::vector<Block*>& blocks) {
-  for (Block* block : blocks) {
-    block->freed_at = timeline.now();
-    block->born = ~Era{0};
-    block->lane->kind == StreamKind::Device ? park(*block) : destroy_block(*block);
-  }
-}
-
-bool Allocator::let_go_of_named(Library library, std::size_t smallest) {
-  const std::vector<Block*> blocks = named.take_all(
-      [&](const Block& block) { return block.library == library && block.size >= smallest; });
-  release_named(blocks);
-  return !blocks.empty();
+  if (!named.keep(block)) destroy_block(block);
 }
 
 void Allocator::destroy_block(Block& block) {
@@ -186,10 +171,7 @@ void Allocator::catch_up(const Lane* taker, Timeline::Reach reach) {
   for (Lane* lane : timeline.lanes()) {
     if (lane->recent != nullptr) retire(*lane->recent);
   }
-  if (named.count() > 0) {
-    const Era named_before = driver.captures().named_before();
-    release_named(named.take_all([&](const Block& block) { return block.born >= named_before; }));
-  }
+  named.let_go_for_dead_graphs();
   // A block that comes back to another lane is a new reason to ask how far that lane is.
   for (bool ask = true; ask;) {
     ask = false;
@@ -210,6 +192,24 @@ void Allocator::catch_up(const Lane* taker, Timeline::Reach reach) {
   views.settle();
   timeline.retire_lanes([&](Lane& lane) { settle(lane); });
   lanes_before_sweep_ = timeline.lanes().size();
+}
+
+std::size_t Allocator::idle_bytes_of(Library library) const {
+  std::size_t sum = 0;
+  for (const Lane* lane : timeline.lanes()) {
+    if (lane->owner == library) sum += lane->idle_bytes();
+  }
+  return sum;
+}
+
+std::size_t Allocator::held_for_others(Library library) const {
+  std::size_t sum = ledger.stats().live_bytes - ledger.stats().of(library).live_bytes;
+  for (const Lane* lane : timeline.lanes()) {
+    if (lane->owner == library) continue;
+    // What the device's lane has free is within anybody's reach.
+    sum += lane->idle_bytes() - (lane->kind == StreamKind::Device ? lane->free_bytes : 0);
+  }
+  return sum;
 }
 
 void Allocator::settle() {

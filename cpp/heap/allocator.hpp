@@ -67,8 +67,13 @@ class Allocator {
   void catch_up(const Lane* taker, Timeline::Reach reach = Timeline::Reach::Device);
   // Does so if bookkeeping piles up in a heap that has room enough never to miss.
   void tidy(const Lane& taker);
-  // Gives up the library's blocks of at least that size that graphs may name. False if it has none.
-  bool let_go_of_named(Library library, std::size_t smallest);
+  [[nodiscard]] std::size_t idle_bytes_of(Library library) const;
+  [[nodiscard]] std::size_t held_for_others(Library library) const;
+  [[nodiscard]] std::size_t whole_ceiling(const Request& request) const {
+    return request.ceiling < kUnlimited ? request.ceiling + held_for_others(request.library)
+                                        : kUnlimited;
+  }
+
   // Moves all that no work can touch to the device's lane, where it merges and can be released.
   void settle();
 
@@ -102,7 +107,6 @@ class Allocator {
   Block* create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph);
   Place find_place(const Placement::Wish& wish);
   [[gnu::noinline]] void retire(Block& block);
-  void release_named(const std::vector<Block*>& blocks);
   void destroy_block(Block& block);
   [[gnu::noinline]] void join_open_captures(Block& block, bool stream_exists) noexcept;
   void join_open_capture(Block& block, Lane& lane, bool exists) noexcept;

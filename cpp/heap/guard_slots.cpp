@@ -18,7 +18,7 @@ std::optional<Span> GuardSlots::take(const Request& request) {
     spare_bytes_ -= size;
   } else if (request.effort != Effort::Reuse) {
     release_spares(std::max(kSparesInAnyCase, used_bytes_));
-    slot = create(size, allocator_.ledger.whole_ceiling(request));
+    slot = create(size, allocator_.whole_ceiling(request));
   }
   if (slot) used_bytes_ += size;
   return slot;

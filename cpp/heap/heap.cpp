@@ -212,6 +212,11 @@ std::size_t Heap::limit() {
   return limit_;
 }
 
+std::size_t Heap::held_for_others(Library library) {
+  const std::lock_guard guard(lock_);
+  return open_allocator().held_for_others(library);
+}
+
 std::size_t Heap::idle_bytes() {
   const std::lock_guard guard(lock_);
   const Allocator& allocator = open_allocator();

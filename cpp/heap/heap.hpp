@@ -121,6 +121,7 @@ class Heap {
 
   Stats stats();
   std::size_t limit();
+  std::size_t held_for_others(Library library);
   std::size_t idle_bytes();  // Held for blocks, and not live.
   struct HeldApart {
     std::size_t private_bytes = 0;
@@ -164,7 +165,8 @@ class Heap {
   // The first two may drop the lock, and leave it so.
   FreedBlock free_block(Lock& lock, Block& block, bool stream_exists);
   [[gnu::noinline]] void fence_users(Lock& lock, const Block& parked) noexcept;
-  std::unique_ptr<Fence> fence_separate_context(Address freed) noexcept;
+  // Empty outside such a context, and null if it cannot be fenced now.
+  std::optional<std::unique_ptr<Fence>> fence_separate_context(Address freed) noexcept;
   [[gnu::noinline]] FreedBlock free_observed(Address address, bool stream_exists);
   void adopt_into_journal(const Block& block, Address address) const;
   [[gnu::noinline]] Address allocate_observed(const Request& request);

@@ -52,11 +52,12 @@ void Heap::fence_users(Lock& lock, const Block& parked) noexcept {
 
 // A separate context may be destroyed at any time, so only a thread that has it current may fence
 // it. Like cudaFree, a free therefore covers the context that it is called under.
-std::unique_ptr<Fence> Heap::fence_separate_context(Address freed) noexcept {
-  std::unique_ptr<Fence> fence;
+std::optional<std::unique_ptr<Fence>> Heap::fence_separate_context(Address freed) noexcept {
+  std::optional<std::unique_ptr<Fence>> fence;
   ignoring_errors([&] {
     if (HostFunction::running() || driver_.current_context() != Context::Separate) return;
     if (const std::lock_guard guard(lock_); find_live(freed) == nullptr) return;
+    fence = nullptr;
     fence = driver_.captures().unless_open([&] { return driver_.fence_separate_context(); });
   });
   return fence;

@@ -39,8 +39,8 @@ Address Heap::allocate_observed(const Request& request) {
 
 FreedBlock Heap::free_observed(Address address, bool stream_exists) {
   const StackId stack = journal::stack_if_wanted();
-  std::unique_ptr<Fence> separate_work =
-      driver_.has_met_separate_context() ? fence_separate_context(address) : nullptr;
+  std::optional<std::unique_ptr<Fence>> separate_work =
+      driver_.has_met_separate_context() ? fence_separate_context(address) : std::nullopt;
   Lock lock(lock_);
   Block* block = find_live(address);
   if (block == nullptr || block->leaving) {
@@ -59,8 +59,8 @@ FreedBlock Heap::free_observed(Address address, bool stream_exists) {
     if (block == nullptr || !std::exchange(block->leaving, false)) return {};
   }
   if (journal::active()) journal::freed(address, stack);
-  if (separate_work != nullptr) {
-    Allocator::used_on(*block, allocator_->timeline.add_separate_work(std::move(separate_work)));
+  if (separate_work) {
+    Allocator::used_on(*block, allocator_->timeline.add_separate_work(*std::move(separate_work)));
   }
   if (block->state == Block::State::Live) return free_block(lock, *block, stream_exists);
   const FreedBlock freed{block->requested, stream_of(*block)};

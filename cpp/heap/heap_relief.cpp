@@ -85,6 +85,10 @@ bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
     return could_fit() && retry_as_streams_pass(lock, needs_new_pages, attempt);
   };
   if (retry()) return true;
+  if (could_fit() && allocator_->named.count() > 0) {
+    const Lane& lane = *allocator_->timeline.target(request.stream, request.library).lane;
+    if (allocator_->named.open_all(lane, request.nbytes) && retry()) return true;
+  }
   if (request.effort != Effort::Pressure) return false;
   for (const PressureCallback& callback : pressure_callbacks()) {
     unlocked(lock, [&] { run_pressure_callback(callback, *this, request.nbytes); });
@@ -92,7 +96,7 @@ bool Heap::relieve(Lock& lock, const Request& request, bool needs_new_pages,
   }
   // The last resort of the library itself, which it would not take for any other.
   return could_fit() && !driver_.captures().any_open() &&
-         allocator_->let_go_of_named(request.library, 0) && retry();
+         allocator_->named.let_go(request.library, 0) && retry();
 }
 
 // Stitching uses idle pages where they are, so giving them back is the last resort unless the
@@ -174,19 +178,23 @@ void Heap::wait_for_freed_blocks(Lock& lock) {
 }
 
 void Heap::empty_cache(Library library, bool last_resort) {
-  // PyTorch cuts smaller blocks from shared segments, and frees none in which a tensor is left.
+  // The libraries cut smaller blocks from shared segments, and free none in which a block is left.
   constexpr std::size_t kSegmentOfItsOwn = 10 * MiB;
   HostFunction::forbid("trim a heap");
-  if (idle_bytes() < kGranule) return;  // The library would have nothing to call cudaFree for.
+  if (idle_bytes() < kGranule) return;
   {
     Lock lock(lock_);
-    Timeline& timeline = open_allocator().timeline;
+    // With nothing to call cudaFree for, the library would not wait. A checker hides what it has.
+    if (open_allocator().idle_bytes_of(library) < kGranule && !last_resort && loans_ == nullptr) {
+      allocator_->catch_up(nullptr);
+      return release_idle_memory(lock);
+    }
+    Timeline& timeline = allocator_->timeline;
     timeline.device_lane().last_free = timeline.now();
     wait_for_freed_blocks(lock);
-    const bool keeps_small = library == Library::PyTorch && !last_resort &&
-                             allocator_->ledger.stats().of(library).live_bytes > 0;
+    const bool keeps_small = !last_resort && allocator_->ledger.stats().of(library).live_bytes > 0;
     if (!driver_.captures().any_open()) {
-      allocator_->let_go_of_named(library, keeps_small ? kSegmentOfItsOwn : 0);
+      allocator_->named.let_go(library, keeps_small ? kSegmentOfItsOwn : 0);
     }
   }
   trim();
@@ -217,7 +225,7 @@ std::size_t Heap::promise_room(const Request& request) {
   Ledger& ledger = open_allocator().ledger;
   ledger.set_promised(0);
   const std::size_t granted =
-      std::min(request.nbytes, ledger.room_under_limits(ledger.whole_ceiling(request)));
+      std::min(request.nbytes, ledger.room_under_limits(allocator_->whole_ceiling(request)));
   ledger.set_promised(granted);
   promised_to_ = this_threads_number();
   return granted;
@@ -234,6 +242,7 @@ void Heap::end_promise() noexcept {
 bool Heap::streams_are_done(Epoch goal) {
   Timeline& timeline = allocator_->timeline;
   for (Lane* lane : timeline.lanes()) {
+    if (lane->named_by_graphs) allocator_->named.let_go(lane->owner, 0);
     const bool in_use = lane->kind == StreamKind::Device && !allocator_->private_ranges.empty();
     if (lane->kind == StreamKind::Contexts) continue;
     if (in_use || lane->references > 0) lane->last_free = std::max(lane->last_free, goal);

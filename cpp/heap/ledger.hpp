@@ -83,7 +83,8 @@ class Ledger {
     tag_.budget = budget(kUnlimited);
   }
   [[nodiscard]] std::size_t limit() const { return limit_; }
-  // The most that may be held. A `ceiling` here counts all of the heap: see `whole_ceiling`.
+  // The most that may be held. A `ceiling` here counts all of the heap: see
+  // `Allocator::whole_ceiling`.
   [[nodiscard]] std::size_t budget(std::size_t ceiling) const {
     return std::min({limit_, capacity_, ceiling});
   }
@@ -103,10 +104,6 @@ class Ledger {
   }
   [[nodiscard]] bool below_ceiling(const Request& request) const {
     return stats().of(request.library).live_bytes + request.nbytes <= request.ceiling;
-  }
-  [[nodiscard]] std::size_t whole_ceiling(const Request& request) const {
-    const std::size_t others = stats().live_bytes - stats().of(request.library).live_bytes;
-    return std::min(request.ceiling, kUnlimited) + others;
   }
 
   // Room that a library's own allocator may be taking at this moment.

@@ -1,43 +1,52 @@
 #pragma once
 
-#include "heap/records.hpp"
+#include "heap/timeline.hpp"
 
 namespace gpuheap {
 
 // Blocks that a library has freed, and that a live graph may still name: they were live during its
 // capture. The library would leave such memory in its cache for one stream, where replays go on
-// using it. Here it stays whole and mapped, and only a request that the library would surely serve
-// from it gets it: one of the same size, on the same lane.
+// using it. Here it stays mapped, and is given up in three steps:
+//
+// 1. It stays whole, and only a request of the same size on the same lane gets it.
+// 2. It is opened to its lane, which splits and merges it, and from then on keeps all its memory.
+// 3. It is let go, when the graphs die or the library itself would let it go.
 class NamedBlocks {
  public:
-  void add(Block& block) {
-    block.state = Block::State::Named;
-    blocks_.emplace(Key{block.lane, block.size}, &block);
-  }
+  // `release` returns a block's memory to its lane.
+  NamedBlocks(Driver& driver, Timeline& timeline, std::function<void(Block&)> release)
+      : driver_(driver), timeline_(timeline), release_(std::move(release)) {}
 
-  Block* take(const Lane& lane, std::size_t size, std::size_t alignment) {
-    const auto found = blocks_.find({&lane, size});
-    if (found == blocks_.end() || found->second->place.address % alignment != 0) return nullptr;
-    return blocks_.extract(found).mapped();
-  }
+  // False if no graph can name the block.
+  bool keep(Block& freed);
+  Block* take_same(const Lane& lane, std::size_t size, std::size_t alignment);
 
-  template <class Predicate>
-  std::vector<Block*> take_all(Predicate wanted) {
-    std::vector<Block*> taken;
-    std::erase_if(blocks_, [&](const auto& entry) {
-      if (!wanted(*entry.second)) return false;
-      taken.push_back(entry.second);
-      return true;
-    });
-    return taken;
-  }
+  // These three return false if there was nothing to give up.
+  bool open_best_fit(const Lane& lane, std::size_t size);
+  bool open_all(const Lane& lane, std::size_t size);
+  bool let_go(Library library, std::size_t smallest);
+  void let_go_for_dead_graphs();
 
-  [[nodiscard]] std::size_t count() const { return blocks_.size(); }
+  [[nodiscard]] std::size_t count() const { return entries_.size(); }
 
  private:
-  using Key = std::pair<const Lane*, std::size_t>;
+  struct Entry {
+    Block* block;
+    Lifetime lifetime;
+  };
+  using Entries = std::multimap<std::pair<const Lane*, std::size_t>, Entry>;
 
-  std::multimap<Key, Block*> blocks_;
+  Entries::iterator smallest_of(const Lane& lane, std::size_t least, std::size_t most);
+  Block& remove(Entries::iterator at);
+  void open(Entries::iterator at);
+  void release(Entries::iterator at);
+  void reopen(Lane& lane);
+
+  Driver& driver_;
+  Timeline& timeline_;
+  std::function<void(Block&)> release_;
+  Entries entries_;
+  std::uint64_t dead_graphs_seen_ = 0;
 };
 
 }  // namespace gpuheap

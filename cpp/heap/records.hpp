@@ -161,7 +161,15 @@ struct Lane {
   std::array<std::list<Slab*>, kLargestTiny / kMinAlignment> open_slabs;
   std::deque<ParkedBlock> parked;  // Blocks of any lane that wait for this one, oldest first.
   std::size_t parked_bytes = 0;
+  std::size_t named_bytes = 0;
+  // While graphs may name some of its free memory, none of it leaves the lane or is unmapped. After
+  // that, the device must first pass this epoch.
+  std::optional<Lifetime> named_by_graphs;
+  Epoch closed_until = kClean;
 
+  [[nodiscard]] std::size_t idle_bytes() const {
+    return free_bytes + parked_bytes + named_bytes + (recent != nullptr ? recent->size : 0);
+  }
   // Whether its stream can be named at any time, and so be fenced.
   [[nodiscard]] bool lasts() const { return kind == StreamKind::Lasting; }
 };

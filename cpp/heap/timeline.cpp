@@ -103,7 +103,8 @@ Lane& Timeline::device_lane_of(Driver& driver) {
 
 Lane& Timeline::add_separate_work(std::unique_ptr<Fence> fence) {
   Lane& lane = add(driver_, StreamKind::Contexts, 0);
-  lane.fences.push_back({++now_, std::move(fence)});
+  ++now_;
+  if (fence != nullptr) lane.fences.push_back({now_, std::move(fence)});
   return lane;
 }
 
@@ -132,7 +133,8 @@ void Timeline::poll(const Lane* taker, Reach reach) {
     if (lane->kind == StreamKind::Graph || lane->kind == StreamKind::Contexts) continue;
     Epoch wanted = lane == taker ? kClean : lane->last_free;
     if (caches_by_stream(lane->owner)) {
-      if (!cautious || !lane->lasts()) fence_device(*lane->device, wanted);
+      const bool may_leave = !lane->named_by_graphs && (!cautious || !lane->lasts());
+      if (may_leave) fence_device(*lane->device, wanted);
       wanted = kClean;
     }
     if (!lane->parked.empty()) wanted = std::max(wanted, lane->parked.back().epoch);
@@ -185,16 +187,22 @@ bool Timeline::in_flight(Epoch goal) const {
 }
 
 void Timeline::forget(const Driver& driver, StreamHandle stream) {
-  const auto entry = lasting_.extract({&driver, stream, Library::Buffers});
-  if (entry.empty()) return;
-  Lane& lane = *entry.mapped();
-  lane.kind = StreamKind::Borrowed;
-  lane.driver->captures().remove_stream(stream);
+  std::vector<Lane*> forgotten;
+  std::erase_if(lasting_, [&](const auto& entry) {
+    Lane& lane = *entry.second;
+    if (lane.driver != &driver || lane.stream != stream) return false;
+    lane.kind = StreamKind::Borrowed;
+    lane.driver->captures().remove_stream(stream);
+    forgotten.push_back(&lane);
+    return true;
+  });
   last_lasting_ = nullptr;
   // No work can follow this fence, so it covers the frees still to come as well. Without it,
   // fences over the device take over.
-  if (std::unique_ptr<Fence> last = lane.driver->recorder().fence(stream)) {
-    lane.fences.push_back({kForever, std::move(last)});
+  for (Lane* lane : forgotten) {
+    if (std::unique_ptr<Fence> last = lane->driver->recorder().fence(stream)) {
+      lane->fences.push_back({kForever, std::move(last)});
+    }
   }
 }
 

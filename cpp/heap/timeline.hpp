@@ -45,6 +45,7 @@ class Timeline {
   // Owns the memory that no work can touch, and the blocks that are safe on any stream.
   Lane& device_lane() { return device_; }
   // Returns the lane that has passed a free made now once that work is done.
+  // With no fence, the next one stands in for it.
   Lane& add_separate_work(std::unique_ptr<Fence> fence);
   [[nodiscard]] const std::vector<Lane*>& lanes() const { return lanes_; }
   [[nodiscard]] bool several_streams() const {
@@ -71,7 +72,8 @@ class Timeline {
   }
   // What `lane` freed up to this epoch may go to another lane, or be unmapped.
   [[nodiscard]] static Epoch horizon(const Lane& lane) {
-    return caches_by_stream(lane.owner) ? lane.device->passed : done(lane);
+    if (!caches_by_stream(lane.owner)) return done(lane);
+    return lane.device->passed >= lane.closed_until ? lane.device->passed : kClean;
   }
 
   // Learns how far the lanes are, and fences those that memory waits for. It never waits itself.

@@ -18,6 +18,13 @@ void Pieces::remove_segment(Span idle) {
   pieces_.erase(idle.begin);
 }
 
+std::vector<Shelf> Pieces::shelves() const {
+  std::vector<Shelf> all;
+  all.reserve(free_.size());
+  for (const auto& [shelf, index] : free_) all.push_back(shelf);
+  return all;
+}
+
 std::size_t Pieces::free_bytes(Shelf shelf) {
   std::size_t sum = 0;
   for (const auto& [size, address] : free_pieces(shelf)) sum += size;

@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "base/library.hpp"
-#include "driver/known_captures.hpp"
+#include "driver/driver.hpp"
 
 namespace gpuheap {
 
-// The segments that may serve a request. A library's freed block may still be in use by a copy that
-// only its own later blocks would wait for, so libraries share no segment. Small blocks keep to
-// segments of their own too, and so pin no large one.
+// The segments that may serve a request. PyTorch and CuPy give a freed block only to their own
+// requests of the same power of two, and a copy or a graph that they have not heard of may lean on
+// that. gpuheap's own blocks have two shelves, so that small ones pin no large segment.
 struct Shelf {
   Library library = Library::Buffers;
-  bool small = false;
+  std::size_t largest = 0;
 
-  bool operator==(const Shelf&) const = default;
+  auto operator<=>(const Shelf&) const = default;
 };
 
 struct Piece {
@@ -31,7 +31,6 @@ struct Piece {
   Shelf shelf;
   State state = State::Free;
   std::size_t requested = 0;
-  Era born = 0;
   std::vector<std::shared_ptr<Fence>> users;
   Driver* unfenced_user = nullptr;  // A device whose default stream may use it too.
 };
@@ -43,6 +42,7 @@ class Pieces {
   void add_segment(Span segment, Shelf shelf);
   std::optional<Span> idle_segment(Shelf shelf);  // One that holds no block.
   void remove_segment(Span idle);
+  [[nodiscard]] std::vector<Shelf> shelves() const;
   std::size_t free_bytes(Shelf shelf);
 
   Piece* take(std::size_t size, std::size_t alignment, Shelf shelf);  // Null if nothing fits.
@@ -52,14 +52,11 @@ class Pieces {
  private:
   using SizeIndex = std::set<std::pair<std::size_t, Address>>;
 
-  SizeIndex& free_pieces(Shelf shelf) {
-    return (shelf.small ? small_ : large_).at(static_cast<std::size_t>(shelf.library));
-  }
+  SizeIndex& free_pieces(Shelf shelf) { return free_[shelf]; }
   void add_free(Span span, Span segment, Shelf shelf);
 
   std::map<Address, Piece> pieces_;
-  std::array<SizeIndex, kLibraryNames.size()> small_;
-  std::array<SizeIndex, kLibraryNames.size()> large_;
+  std::map<Shelf, SizeIndex> free_;
 };
 
 }  // namespace gpuheap

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "driver/fence_recorder.hpp"
+#include "driver/known_captures.hpp"
 #include "observe/events.hpp"
 
 namespace gpuheap {
@@ -77,7 +78,7 @@ Address PinnedHeap::try_allocate(std::size_t nbytes, Driver* device, Library lib
       [[likely]] {
     state_->recent = nullptr;
   } else {
-    piece = find_piece(lock, size, {library, size <= options_.largest_small}, device);
+    piece = find_piece(lock, size, shelf_for(size, library), device);
     if (piece == nullptr) return 0;
   }
   piece->state = Piece::State::Live;
@@ -125,19 +126,13 @@ bool PinnedHeap::free(Address address) noexcept {
     if (!HostFunction::running()) ignoring_errors([&] { fence_last_user(*piece); });
     state_->waiting.push_back(piece);
   } else if (Piece* older = std::exchange(state_->recent, piece)) {
-    retire(*older);
+    state_->pieces.give_back(*older);
   }
   return true;
 }
 
 Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver* device) {
-  const auto take = [&]() -> Piece* {
-    if (Piece* named = take_named(size, shelf)) return named;
-    const Era era = KnownCaptures::era_on_all_devices();
-    Piece* piece = state_->pieces.take(size, alignment_for(size), shelf);
-    if (piece != nullptr) piece->born = era;
-    return piece;
-  };
+  const auto take = [&] { return state_->pieces.take(size, alignment_for(size), shelf); };
   for (const Search search : {Search::Oldest, Search::All}) {
     collect(search);
     if (Piece* piece = take()) return piece;
@@ -150,23 +145,9 @@ Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver*
   return grow_for(lock, size, shelf, through) ? take() : nullptr;
 }
 
-// As on the device, what a graph may name goes only to the same library, and for the same size.
-Piece* PinnedHeap::take_named(std::size_t size, Shelf shelf) {
-  std::vector<Piece*>& named = state_->named;
-  const auto found = std::ranges::find_if(named, [&](const Piece* piece) {
-    return piece->span.size() == size && piece->shelf == shelf;
-  });
-  if (found == named.end()) return nullptr;
-  Piece* piece = *found;
-  named.erase(found);
-  return piece;
-}
-
-void PinnedHeap::retire(Piece& piece) {
-  if (caches_by_stream(piece.shelf.library) && KnownCaptures::any_device_may_name(piece.born)) {
-    return state_->named.push_back(&piece);
-  }
-  state_->pieces.give_back(piece);
+Shelf PinnedHeap::shelf_for(std::size_t size, Library library) const {
+  if (caches_by_stream(library)) return {library, std::bit_ceil(size)};
+  return {library, size <= options_.largest_small ? options_.largest_small : kUnlimited};
 }
 
 bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& device) {
@@ -176,9 +157,16 @@ bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& dev
       releasing_is_quick(device)) {
     release_idle_segments(lock, shelf);
   }
-  std::size_t outgrown = state_->pieces.free_bytes(shelf);
+  const auto counts = [&](Shelf other) {
+    return other.library == shelf.library && other.largest > options_.largest_small;
+  };
+  std::size_t outgrown = 0;
+  for (const Shelf other : state_->pieces.shelves()) {
+    if (counts(other) && other.largest <= shelf.largest)
+      outgrown += state_->pieces.free_bytes(other);
+  }
   for (const Piece* piece : state_->waiting) {
-    if (piece->shelf == shelf && piece->span.size() < size) outgrown += piece->span.size();
+    if (counts(piece->shelf) && piece->span.size() < size) outgrown += piece->span.size();
   }
   // Rising sizes would leave a trail of one segment each. Doubling keeps the whole trail smaller
   // than the newest segment.
@@ -191,13 +179,10 @@ bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& dev
 // Transfers mostly end in the order of their frees, so asking the oldest is nearly always enough.
 void PinnedHeap::collect(Search search) {
   State& state = *state_;
-  if (Piece* recent = std::exchange(state.recent, nullptr)) retire(*recent);
-  if (search == Search::All) {
-    for (Piece* piece : std::exchange(state.named, {})) retire(*piece);
-  }
+  if (Piece* recent = std::exchange(state.recent, nullptr)) state.pieces.give_back(*recent);
   for (auto next = state.waiting.begin(); next != state.waiting.end();) {
     if (unused(**next)) {
-      retire(**next);
+      state.pieces.give_back(**next);
       next = state.waiting.erase(next);
     } else if (search == Search::All) {
       ++next;
@@ -231,10 +216,11 @@ bool PinnedHeap::grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device)
   return true;
 }
 
-void PinnedHeap::release_idle_segments(Lock& lock, Shelf shelf) {
+void PinnedHeap::release_idle_segments(Lock& lock, Shelf shelf, bool unless_graphs) {
   State& state = *state_;
   while (const std::optional<Span> segment = state.pieces.idle_segment(shelf)) {
     Driver& device = *state.pinned_through.at(segment->begin);
+    if (unless_graphs && device.captures().any_graph_alive()) return;
     state.pieces.remove_segment(*segment);
     state.pinned_through.erase(segment->begin);
     Rollback keep([&] {
@@ -298,13 +284,8 @@ void PinnedHeap::trim(Library caller) {
   HostFunction::check_none_is_stranded();
   Lock lock(lock_);
   collect(Search::All);
-  std::erase_if(state_->named, [&](Piece* piece) {
-    if (piece->shelf.library != caller) return false;
-    state_->pieces.give_back(*piece);
-    return true;
-  });
-  for (const Library library : {Library::Buffers, Library::PyTorch, Library::CuPy}) {
-    for (const bool small : {false, true}) release_idle_segments(lock, {library, small});
+  for (const Shelf shelf : state_->pieces.shelves()) {
+    release_idle_segments(lock, shelf, caches_by_stream(shelf.library) && shelf.library != caller);
   }
 }
 

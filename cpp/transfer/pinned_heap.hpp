@@ -43,8 +43,8 @@ class PinnedHeap {
   void keep_for_default_stream(Address address, Driver& device);
 
   Location locate(Address address);
-  // Gives back the segments that hold no block, for which CUDA waits for the whole device. A
-  // library that calls it also gives up its blocks that graphs may name.
+  // Gives back the segments that hold no block, for which CUDA waits for the whole device. While a
+  // graph lives, a library's segments go only when that library is the caller.
   void trim(Library caller = Library::Buffers);
   Stats stats();
 
@@ -63,19 +63,17 @@ class PinnedHeap {
     Pieces pieces;
     Piece* recent = nullptr;
     std::deque<Piece*> waiting;  // Freed while transfers used them, oldest first.
-    std::vector<Piece*> named;   // Freed by a library while a graph may name them.
     std::map<Address, Driver*> pinned_through;
     std::size_t promised = 0;  // To threads that are pinning outside the lock.
     Stats stats;
   };
 
   Piece* find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver* device);
-  Piece* take_named(std::size_t size, Shelf shelf);
-  void retire(Piece& piece);
+  [[nodiscard]] Shelf shelf_for(std::size_t size, Library library) const;
   void collect(Search search);
   bool grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& device);
   bool grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device);
-  void release_idle_segments(Lock& lock, Shelf shelf);
+  void release_idle_segments(Lock& lock, Shelf shelf, bool unless_graphs = false);
 
   DriverKind kind_;
   Options options_;

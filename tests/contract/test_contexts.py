@@ -85,3 +85,19 @@ def test_freed_block_waits_for_the_contexts_work(checked_cuda, kind, allocate_an
         assert heap.alloc(8 * MiB, stream=other).ptr != address
     """
     check(checked_cuda, kind, program)
+
+
+@either_kind
+def test_free_leaves_the_contexts_capture_valid(checked_cuda, kind):
+    program = """
+        from gpuheap.adapters import captures
+        from support.cuda_calls import made_by
+        import ctypes
+        captured, block = made_by("cuStreamCreate", 1), gpuheap.malloc(MiB)
+        with captures.announced(driver, captured):
+            cuda("cuStreamBeginCapture_v2", captured, 0)()
+        gpuheap.free(block)
+        cuda("cuStreamEndCapture", captured, ctypes.byref(ctypes.c_void_p()))()
+        heap.alloc(MiB).free()
+    """
+    check(checked_cuda, kind, program)

@@ -186,6 +186,59 @@ TEST_CASE_FIXTURE(Libraries,
   CHECK(reaches(tensor(size, taker), old));
 }
 
+TEST_CASE_FIXTURE(Libraries, "at the limit a stream splits its named memory, and it stays there") {
+  heap->set_limit({.limit = kSize + (4 * MiB)});
+  const Address workspace = heap->allocate(tensor(4 * MiB, taker));
+  const Address old = freed_beside_a_graph(kSize);
+  heap->free(workspace);
+  const std::array parts{heap->allocate(tensor(12 * MiB, owner)),
+                         heap->allocate(tensor(4 * MiB, owner))};
+  CHECK(parts == std::array{old, old + (12 * MiB)});
+  for (const Address part : parts) heap->free(part);
+  heap->trim();
+  CHECK(heap->stats().held_bytes == kSize + (4 * MiB));
+  graph->drop_graph();
+  heap->trim();
+  CHECK(heap->stats().held_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Libraries, "work beside an open capture does not hold the sum of its blocks") {
+  heap->set_limit({});
+  graph = declare_capture(driver);
+  for (std::size_t turn = 0; turn < 30; ++turn) {
+    allocate_and_free(*heap, tensor((64 * MiB) - (turn * 4 * KiB), owner));
+  }
+  CHECK(heap->stats().held_bytes <= 128 * MiB);
+  graph->drop_graph();
+}
+
+TEST_CASE_FIXTURE(Libraries, "a later graph does not keep what was freed before its capture") {
+  heap->set_limit({});
+  for (std::size_t size = 2 * MiB; size <= 20 * MiB; size += 2 * MiB) {
+    const std::shared_ptr<DeclaredCapture> earlier = graph;
+    freed_beside_a_graph(size);
+    if (earlier != nullptr) earlier->drop_graph();
+  }
+  heap->trim();
+  CHECK(heap->stats().held_bytes == 20 * MiB);
+}
+
+TEST_CASE_FIXTURE(Libraries, "emptying a cache that is empty waits for nothing") {
+  const Latch latch(driver, unheard_of);
+  allocate_and_free(*heap, tensor(kSize, owner));
+  heap->empty_cache(Library::CuPy);
+  CHECK(heap->stats().held_bytes == kSize);
+}
+
+TEST_CASE_FIXTURE(Libraries, "another library's idle memory does not count against a ceiling") {
+  heap->set_limit({});
+  const Latch latch(driver, unheard_of);
+  allocate_and_free(*heap, {.nbytes = 2 * kSize, .stream = taker, .library = Library::CuPy});
+  Request limited = tensor(kSize, owner);
+  limited.ceiling = kSize;
+  CHECK(heap->try_allocate(limited) != 0);
+}
+
 TEST_CASE_FIXTURE(Libraries, "a graph names no block that was made after its capture") {
   graph = declare_capture(driver);
   graph->end();

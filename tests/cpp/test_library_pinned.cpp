@@ -30,6 +30,23 @@ TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes to no other library") {
   CHECK(use_and_free(size, Library::CuPy) == old);
 }
 
+TEST_CASE_FIXTURE(Pinned,
+                  "rising batches that each wait for their copy hold no more than PyTorch's") {
+  const StreamRef stream{driver.create_stream()};
+  std::optional<Latch> earlier_copy;
+  for (std::size_t size = 2 * MiB; size <= 128 * MiB; size += 2 * MiB) {
+    const Address batch = heap.try_allocate(size, &driver, Library::PyTorch);
+    earlier_copy.reset();
+    driver.synchronize(stream.handle);
+    earlier_copy.emplace(driver, stream);
+    heap.keep_for(batch, driver, stream.handle);
+    heap.free(batch);
+  }
+  earlier_copy.reset();
+  driver.synchronize(stream.handle);
+  CHECK(heap.stats().held_bytes <= 512 * MiB);
+}
+
 TEST_CASE_FIXTURE(Pinned, "a library's rising sizes break no capture and leave a short trail") {
   const StreamHandle undeclared = driver.create_stream();
   driver.streams().begin_capture(undeclared);
@@ -40,15 +57,19 @@ TEST_CASE_FIXTURE(Pinned, "a library's rising sizes break no capture and leave a
   CHECK(heap.stats().held_bytes < 2 * 64 * MiB);
 }
 
-TEST_CASE_FIXTURE(Pinned, "a pinned block that a graph may name is kept for its own size") {
+TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes only to a size of the same power of two") {
+  const Address old = use_and_free(8 * MiB, Library::CuPy);
+  CHECK(use_and_free(4 * MiB, Library::CuPy) != old);
+  CHECK(use_and_free(5 * MiB, Library::CuPy) == old);
+}
+
+TEST_CASE_FIXTURE(Pinned, "a pinned block that a graph may name outlasts another library's trim") {
   const Address old = heap.try_allocate(8 * MiB, &driver, Library::CuPy);
   const auto graph = declare_capture(driver);
   graph->end();
   heap.free(old);
-  CHECK(use_and_free(4 * MiB, Library::CuPy) != old);
   heap.trim(Library::PyTorch);
   CHECK(heap.stats().held_bytes == 8 * MiB);
-  CHECK(use_and_free(8 * MiB, Library::CuPy) == old);
 
   SUBCASE("until the library empties its cache") { heap.trim(Library::CuPy); }
   SUBCASE("until the graph is gone") {

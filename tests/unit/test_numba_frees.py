@@ -25,9 +25,16 @@ class Numba:
     def __init__(self):
         self.items, self.calls = [], []
         config = SimpleNamespace(CUDA_DEALLOCS_COUNT=10, CUDA_DEALLOCS_RATIO=0.2)
-        self.batches = frees.FreeBatches(
-            self, config, lambda: self.calls.append("wait"), lambda: self.calls.append("trim")
-        )
+        self.batches, self.freed = frees.FreeBatches(self, config, self, self), 0
+
+    def free(self, address):
+        self.freed += 1
+
+    def hold_back_frees(self):
+        self.calls.append("wait")
+
+    def trim(self):
+        self.calls.append("trim")
 
     def add_item(self, destroy, handle, size):
         self.items.append((destroy, handle))
@@ -40,7 +47,7 @@ class Numba:
     def use_and_free(self, nbytes, times=1):
         for _ in range(times):
             self.batches.allocated(nbytes)
-            self.batches.freed(nbytes)
+            self.batches.free(0x1000, nbytes)
 
 
 @pytest.fixture
@@ -65,7 +72,10 @@ def test_clearing_the_queue_returns_what_is_worth_it(numba, nbytes, calls):
     assert numba.calls == calls
 
 
-def test_nothing_waits_while_frees_are_deferred(numba):
+def test_nothing_waits_or_is_freed_while_frees_are_deferred(numba):
     numba.is_disabled = True
     numba.use_and_free(3 * GiB, times=25)
-    assert numba.calls == []
+    assert (numba.calls, numba.freed) == ([], 0)
+    numba.is_disabled = False
+    numba.use_and_free(MiB)
+    assert numba.freed == 26

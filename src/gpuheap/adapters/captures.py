@@ -62,21 +62,27 @@ def _watch_cupy(cupy: Any) -> None:
         return (stream.device_id if stream.device_id >= 0 else None), stream.ptr
 
     _wrap(cupy.cuda.stream._BaseStream, "begin_capture", locate)
+    _wrap_end(cupy.cuda.stream._BaseStream, "end_capture")
     for runtime in cupy.cuda.runtime, sys.modules["cupy_backends.cuda.api.runtime"]:
         _wrap(runtime, "streamBeginCapture", _first_argument)
+        _wrap_end(runtime, "streamEndCapture")
 
 
 def _watch_cuda_core(core: Any) -> None:
     def locate(builder: Any, *_arguments: Any, **_options: Any) -> tuple[int, Any]:
         return builder.stream.device.device_id, builder.stream.handle
 
-    _wrap(getattr(core, "graph", core).GraphBuilder, "begin_building", locate)
+    builder_type = getattr(core, "graph", core).GraphBuilder
+    _wrap(builder_type, "begin_building", locate)
+    _wrap_end(builder_type, "end_building")
 
 
 def _watch_bindings(bindings: Any) -> None:
     for name in list(vars(bindings)):
         if name.startswith(("cuStreamBeginCapture", "cudaStreamBeginCapture")):
             _wrap(bindings, name, _first_argument)
+        elif name in ("cuStreamEndCapture", "cudaStreamEndCapture"):
+            _wrap_end(bindings, name)
 
 
 _WATCHERS: dict[str, Callable[[Any], None]] = {
@@ -121,6 +127,25 @@ def _wrap(owner: Any, name: str, locate: Locate) -> None:
                 stack.enter_context(announced(driver, int(stream or 0) or _PER_THREAD_STREAM))
             return begin(*arguments, **options)
 
+    _replace(owner, name, wrapper)
+
+
+def _wrap_end(owner: Any, name: str) -> None:
+    """The heap follows a capture with a stream of its context, which may be destroyed next."""
+    end = getattr(owner, name)
+
+    @functools.wraps(end)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:
+            return end(*arguments, **options)
+        finally:
+            with contextlib.suppress(Error):
+                _core.current_device("cuda").may_be_capturing()
+
+    _replace(owner, name, wrapper)
+
+
+def _replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     try:
         setattr(owner, name, wrapper)
     except TypeError:

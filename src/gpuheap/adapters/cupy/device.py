@@ -8,7 +8,7 @@ from cupy_backends.cuda import stream as backend_stream
 
 from gpuheap import _core, pressure
 from gpuheap.adapters import devices
-from gpuheap.adapters.cupy import memory_hooks
+from gpuheap.adapters.cupy import memory_hooks, own_pool
 from gpuheap.heaps import Heap
 
 
@@ -42,8 +42,12 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
         return int(self.free_bytes() > 0)
 
     def free_all_blocks(self, stream: Any = None) -> None:
-        super().free_all_blocks(stream)
-        _core.LibraryHeap(devices.open_heap(_current_device()), "cupy").empty_cache()
+        heap = devices.open_heap(_current_device())
+        own_pool.free_all_blocks(self, heap, stream)
+        if stream is None:
+            _core.LibraryHeap(heap, "cupy").empty_cache()
+        else:
+            heap.trim()  # It keeps what graphs may name, as CuPy would for the other streams.
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
@@ -72,7 +76,7 @@ class Hooks:
         return heap, self._pool.get_limit()
 
     def malloc_natively(self, size: int) -> Any:
-        return memory.MemoryPool.malloc(self._pool, size)
+        return own_pool.malloc(self._pool, devices.open_heap(_current_device()), size)
 
     def malloc_watched(self, size: int) -> Any:
         return memory_hooks.malloc(self._pool._allocator.malloc_unwatched, size)
@@ -83,5 +87,7 @@ def _current_device() -> int:
 
 
 def _drop_fft_plans(device: int) -> None:
+    if drivers.open_device("cuda", device).has_graphs():
+        return  # A captured transform names its plan's tables, and CuPy would keep the plan.
     with cupy.cuda.Device(device):
         cupy.fft.config.get_plan_cache().clear()

@@ -36,9 +36,7 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     @functools.cached_property
     def _batches(self) -> FreeBatches:
         self.initialize()
-        return FreeBatches(
-            self.deallocations, driver.config, self._blocks.hold_back_frees, self._heap.trim
-        )
+        return FreeBatches(self.deallocations, driver.config, self._blocks, self._heap)
 
     def initialize(self) -> None:
         if not self.deallocations.memory_capacity:
@@ -62,8 +60,7 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
     def _free(self, address: int, size: int) -> None:
         self.allocations.pop(address, None)
-        self._blocks.free(address)
-        self._batches.freed(size)
+        self._batches.free(address, size)
 
     def get_memory_info(self) -> Any:
         free, total = driver.driver.cuMemGetInfo()

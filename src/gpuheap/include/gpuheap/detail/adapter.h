@@ -53,7 +53,7 @@ struct gpuheapAdapterState {
   size_t live_bytes;
   size_t held_bytes;
   size_t idle_bytes;
-  size_t other_libraries_bytes; /* The live bytes that are not PyTorch's. */
+  size_t other_libraries_bytes; /* What is held for libraries other than PyTorch. */
   int stitching;
 };
 
