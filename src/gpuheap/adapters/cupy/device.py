@@ -6,7 +6,7 @@ import cupy
 from cupy.cuda import memory
 from cupy_backends.cuda import stream as backend_stream
 
-from gpuheap import _core, pressure
+from gpuheap import _core, drivers, pressure
 from gpuheap.adapters import devices
 from gpuheap.adapters.cupy import memory_hooks, own_pool
 from gpuheap.heaps import Heap
