@@ -23,7 +23,6 @@ void Heap::fence_users(Lock& lock, const Block& parked) noexcept {
     for (Lane* lane : parked.used_on) {
       if (!Timeline::can_name(*lane)) continue;
       users.push_back({lane, lane->driver, lane->stream, lane->driver->recorder().lease_streams()});
-      ++lane->references;
     }
   });
   if (users.empty()) return;
@@ -42,8 +41,13 @@ void Heap::fence_users(Lock& lock, const Block& parked) noexcept {
   }
   const std::lock_guard guard(lock_);
   if (allocator_ == nullptr) return;
+  const std::vector<Lane*>& lanes = allocator_->timeline.lanes();
   for (User& user : users) {
-    --user.lane->references;
+    // The stream may have been forgotten meanwhile, and its lane retired.
+    if (std::ranges::find(lanes, user.lane) == lanes.end() || !user.lane->lasts() ||
+        user.lane->stream != user.stream) {
+      continue;
+    }
     if (user.idle) user.lane->passed = std::max(user.lane->passed, epoch);
     if (user.fence == nullptr) continue;
     ignoring_errors([&] { Timeline::add_fence(*user.lane, epoch, std::move(user.fence)); });

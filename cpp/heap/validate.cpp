@@ -151,6 +151,7 @@ class Validator {
   void check_lanes() {
     std::size_t indexed = 0;
     std::size_t parked = 0;
+    bool free_bytes_are_known = true;
     for (const Arena arena : kArenas) indexed += heap_.extents.vacant(arena).size();
     for (const Lane* lane : heap_.timeline.lanes()) {
       std::size_t free_bytes = 0;
@@ -158,12 +159,13 @@ class Validator {
         indexed += index.size();
         for (const auto& [key, extent] : index) free_bytes += extent->span.size();
       }
-      expect(free_bytes == lane->free_bytes, "a lane knows how much it has free");
+      free_bytes_are_known = free_bytes_are_known && free_bytes == lane->free_bytes;
       parked += lane->parked.size();
       expect(lane->references == references_[lane] + lane->parked.size(),
              "a lane counts what refers to it");
     }
     expect(indexed == indexed_, "the indexes hold nothing but unused extents");
+    expect(free_bytes_are_known, "a lane knows how much it has free");
     expect(named_blocks_ == heap_.named.count(), "a block that a graph may name can be found");
     expect(parked == waits_, "a parked block stands in the queue of every lane that it waits for");
   }

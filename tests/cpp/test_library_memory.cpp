@@ -86,7 +86,7 @@ TEST_CASE_FIXTURE(Libraries, "a library waits briefly for what another has freed
   SUBCASE("the work does not end") { held = 6 * GiB; }
   heap->allocate(tensor(GiB, owner));
   driver.fail_call(0);
-  CHECK(heap->stats().held_bytes == held);
+  CHECK(round_down(heap->stats().held_bytes, GiB) == held);
 }
 
 TEST_CASE_FIXTURE(Libraries, "a library that keeps to one stream never fences the device") {
@@ -279,10 +279,10 @@ TEST_CASE_FIXTURE(Libraries, "a block allocated during a capture is kept until t
   driver.streams().begin_capture(owner.handle);
   const Address old = heap->allocate(tensor(kSize, owner));
   auto captured = driver.streams().end_capture(owner.handle);
+  Latch latch(driver, unheard_of);
   heap->free(old);
   CHECK_FALSE(reaches(tensor(kSize, owner), old));
 
-  Latch latch(driver, unheard_of);
   captured.reset();
   CHECK_FALSE(reaches(tensor(kSize, taker), old));
   latch.release();

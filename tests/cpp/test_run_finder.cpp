@@ -7,7 +7,7 @@ namespace gpuheap::testing {
 namespace {
 
 struct Holes {
-  Holes(std::size_t count, std::size_t size) {
+  Holes(std::size_t count, std::size_t size) : limit((2 * count * size) + GiB) {
     std::vector<Block*> blocks(2 * count);
     for (Block*& block : blocks) block = allocator.allocate({size});
     for (std::size_t i = 0; i < blocks.size(); i += 2) allocator.free(*blocks[i], false);
@@ -24,7 +24,8 @@ struct Holes {
     return examined;
   }
 
-  Allocator allocator{new_device(), 0, kUnlimited, /*stitching=*/true, /*shared=*/false};
+  std::size_t limit;  // One this close makes the last pages 2 MiB.
+  Allocator allocator{new_device(), 0, limit, /*stitching=*/true, /*shared=*/false};
 };
 
 TEST_CASE("a search looks at as many holes among thousands as among hundreds") {
