@@ -18,16 +18,6 @@ Allocator::Allocator(Driver& device, std::uint32_t heap_id, std::size_t limit, b
         block.lane->kind == StreamKind::Device ? park(block) : destroy_block(block);
       }) {}
 
-Block* Allocator::allocate(const Request& request, Timeline::Target target) {
-  if (Block* recent = reuse_recent(request, target)) return recent;
-  if (!ledger.below_ceiling(request)) return nullptr;
-  const std::size_t size = block_size(request.nbytes, request.alignment);
-  Block* block =
-      target.graph == nullptr ? named.take_same(*target.lane, size, request.alignment) : nullptr;
-  if (block == nullptr) block = create_block(request, *target.lane, size, target.graph);
-  return block != nullptr ? &hand_out(*block, request) : nullptr;
-}
-
 // A graph may be launched on any stream, so a block of its capture comes from memory that is safe
 // on all of them, and goes back there.
 Block* Allocator::create_block(const Request& request, Lane& lane, std::size_t size, Lane* graph) {

@@ -29,9 +29,20 @@ class Allocator {
   }
 
   // Null if the request needs growth that the limit, the device or its effort rules out.
-  [[gnu::noinline]] Block* allocate(const Request& request, Timeline::Target target);
   Block* allocate(const Request& request) {
-    return allocate(request, timeline.target(request.stream, request.library));
+    const Timeline::Target target = timeline.target(request.stream, request.library);
+    Block* recent = reuse_recent(request, target);
+    return recent != nullptr ? recent : allocate_anew(request, target);
+  }
+  // The same once the fast path has missed.
+  [[gnu::always_inline]] Block* allocate_anew(const Request& request, Timeline::Target target) {
+    if (!ledger.below_ceiling(request)) return nullptr;
+    Lane& lane = *target.lane;
+    const std::size_t size = block_size(request.nbytes, request.alignment);
+    const bool may_be_named = lane.named_bytes > 0 && target.graph == nullptr;
+    Block* block = may_be_named ? named.take_same(lane, size, request.alignment) : nullptr;
+    if (block == nullptr) block = create_block(request, lane, size, target.graph);
+    return block != nullptr ? &hand_out(*block, request) : nullptr;
   }
 
   // Never fails. `stream_exists` vouches for a borrowed stream, so that its capture is seen.

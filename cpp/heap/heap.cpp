@@ -68,15 +68,18 @@ Address Heap::allocate_contended(const Request& request) {
 Address Heap::allocate_anew(Lock lock, const Request& request, Timeline::Target target) {
   const LateWaiting waiting;
   Lock dropped_before_the_gil_returns = std::move(lock);
-  return take_block(dropped_before_the_gil_returns, request, target);
+  return take_new_block(dropped_before_the_gil_returns, request, target);
 }
 
 Address Heap::take_block(Lock& lock, const Request& request) {
   if (!worth_trying(request)) return 0;
-  return take_block(lock, request, allocator_->timeline.target(request.stream, request.library));
+  const Timeline::Target target = allocator_->timeline.target(request.stream, request.library);
+  const Block* recent = allocator_->reuse_recent(request, target);
+  return recent != nullptr ? recent->place.address : take_new_block(lock, request, target);
 }
 
-Address Heap::take_block(Lock& lock, const Request& request, Timeline::Target target) {
+[[gnu::always_inline]] inline Address Heap::take_new_block(Lock& lock, const Request& request,
+                                                           Timeline::Target target) {
   const bool journal_was_active = journal::active();
   const Stats& stats = allocator_->ledger.stats();
   const bool takes_turns = caches_by_stream(request.library) &&
@@ -87,7 +90,7 @@ Address Heap::take_block(Lock& lock, const Request& request, Timeline::Target ta
     block = reuse_after_brief_wait(lock, request);
     if (block == nullptr) block = open_allocator().allocate(request);
   } else {
-    block = allocator_->allocate(request, target);
+    block = allocator_->allocate_anew(request, target);
   }
   if (block == nullptr) block = allocate_at_limit(lock, request);
   if (block == nullptr) return 0;

@@ -177,7 +177,7 @@ class Heap {
 
   // These take the lock held, and return with it held, but drop it in between.
   Address take_block(Lock& lock, const Request& request);
-  Address take_block(Lock& lock, const Request& request, Timeline::Target target);
+  Address take_new_block(Lock& lock, const Request& request, Timeline::Target target);
   [[gnu::noinline]] const Block* reuse_after_brief_wait(Lock& lock, const Request& request);
   [[gnu::noinline]] const Block* allocate_at_limit(Lock& lock, const Request& request);
   void wait_for_freed_blocks(Lock& lock);

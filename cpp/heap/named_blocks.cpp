@@ -13,16 +13,12 @@ std::size_t largest_alike(std::size_t size) {
 
 }  // namespace
 
-bool NamedBlocks::keep(Block& freed) {
-  if (!caches_by_stream(freed.library)) return false;
-  const std::optional<Lifetime> lifetime = driver_.captures().named_at_free(freed.born);
-  if (!lifetime) return false;
-  entries_.emplace(std::pair(freed.lane, freed.size), Entry{&freed, *lifetime});
+void NamedBlocks::add(Block& freed, Lifetime lifetime) {
+  entries_.emplace(std::pair(freed.lane, freed.size), Entry{&freed, lifetime});
   freed.state = Block::State::Named;
   freed.lane->named_bytes += freed.size;
   freed.used_on.clear();
   if (freed.lane->recent == &freed) freed.lane->recent = nullptr;
-  return true;
 }
 
 Block* NamedBlocks::take_same(const Lane& lane, std::size_t size, std::size_t alignment) {

@@ -18,7 +18,12 @@ class NamedBlocks {
       : driver_(driver), timeline_(timeline), release_(std::move(release)) {}
 
   // False if no graph can name the block.
-  bool keep(Block& freed);
+  bool keep(Block& freed) {
+    if (!caches_by_stream(freed.library)) return false;
+    const std::optional<Lifetime> lifetime = driver_.captures().named_at_free(freed.born);
+    if (lifetime) add(freed, *lifetime);
+    return lifetime.has_value();
+  }
   Block* take_same(const Lane& lane, std::size_t size, std::size_t alignment);
 
   // These three return false if there was nothing to give up.
@@ -36,6 +41,7 @@ class NamedBlocks {
   };
   using Entries = std::multimap<std::pair<const Lane*, std::size_t>, Entry>;
 
+  [[gnu::noinline]] void add(Block& freed, Lifetime lifetime);
   Entries::iterator smallest_of(const Lane& lane, std::size_t least, std::size_t most);
   Block& remove(Entries::iterator at);
   void open(Entries::iterator at);
