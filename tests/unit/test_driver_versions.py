@@ -10,6 +10,7 @@ VERSIONED_IN_CUDA_12_0 = {
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
     "cuDeviceTotalMem_v2",
+    "cuEventDestroy_v2",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
     "cuMemGetInfo_v2",
@@ -22,7 +23,7 @@ VERSIONED_IN_CUDA_12_0 = {
 def test_driver_for_cuda_12_0_is_enough(tmp_path):
     def is_newer(call):
         unknown_version = re.search(r"_v\d+$", call) and call not in VERSIONED_IN_CUDA_12_0
-        return unknown_version or call == "cuCtxRecordEvent"
+        return unknown_version or call in ("cuCtxRecordEvent", "cuStreamGetGreenCtx")
 
     program = "import gpuheap; print(gpuheap.heap().alloc(100).nbytes)"
     assert output_of(program, **mock_cuda(tmp_path, lacks=is_newer)) == "100"
