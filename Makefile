@@ -56,9 +56,9 @@ test-install: .venv/tools
 
 test-gpu: $(SITE)/installed
 	$(WITH_SITE) $(PYTHON) -m gpuheap doctor --driver cuda
-	$(WITH_SITE) $(PYTHON) -m pytest tests/gpu tests/contract tests/unit/test_docs.py --require-gpu -m 'gpu and not whole_gpu' \
+	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and not whole_gpu' \
 	  -n $(GPU_TEST_PROCESSES) --maxschedchunk 1 -p no:benchmark $(PYTEST_FLAGS); shared=$$?; \
-	$(WITH_SITE) $(PYTHON) -m pytest tests/gpu tests/contract --require-gpu -m 'gpu and whole_gpu' \
+	$(WITH_SITE) $(PYTHON) -m pytest --require-gpu -m 'gpu and whole_gpu' \
 	  $(PYTEST_FLAGS) && exit $$shared
 
 # The libraries' own tests, with and without gpuheap. These need expecttest, filecheck and cffi too.
@@ -70,7 +70,7 @@ test-numpy-suite: .venv/installed
 
 test-torchrun: .venv/installed build/torchrun/installed
 	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/python -c 'import torch'
-	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/pytest tests/cli/test_run_processes.py -k torchrun
+	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/pytest tests/launching/test_run_processes.py -k torchrun
 
 test-differential: .venv/installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m differential host $(DIFFERENTIAL_FLAGS)

@@ -10,6 +10,8 @@ from support import c_calls
 from support.devices import CudaDevice, HostDevice
 from support.simulated_cuda import simulated_cuda
 
+pytest_plugins = ["support.commands"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")

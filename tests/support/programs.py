@@ -1,4 +1,4 @@
-"""Running a function of `gpu/programs` in a process of its own, with or without gpuheap."""
+"""Running a function of `gpu_programs` in a process of its own, with or without gpuheap."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ QUIET = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "NCCL_SOC
 
 def run_plain(program, *arguments, launcher=(), **variables):
     finished = subprocess.run(
-        [sys.executable, *launcher, "-m", "gpu.programs", program, *arguments],
+        [sys.executable, *launcher, "-m", "gpu_programs", program, *arguments],
         env=environment(**QUIET, **variables),
         capture_output=True,
         text=True,

@@ -7,7 +7,7 @@ import threading
 
 import cupy
 import torch
-from gpu.programs.common import out_of_memory, raw
+from gpu_programs.common import out_of_memory, raw
 
 ADDRESSES_ONLY = """
 #include <dlfcn.h>

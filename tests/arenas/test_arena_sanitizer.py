@@ -12,14 +12,14 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 @pytest.mark.parametrize(
     "tests",
-    ["contract/test_arena_kernels.py", "contract/test_arena.py", "gpu/test_arena_streams.py"],
+    ["test_arena_kernels.py", "test_arena.py", "test_arena_streams.py"],
 )
 def test_arena_is_clean_under_compute_sanitizer(tool, tests):
     # The heap probes the driver with calls that are meant to fail. And with backtraces of the host,
     # dropped Python objects stay alive under the sanitizer, which fails the tests of lifetimes.
     options = "--report-api-errors=no", "--show-backtrace=device"
     sanitizer = ["compute-sanitizer", f"--tool={tool}", *options]
-    inner = ["-m", "pytest", "-q", "-m", "gpu", "--require-gpu", TESTS / tests]
+    inner = ["-m", "pytest", "-q", "-m", "gpu", "--require-gpu", TESTS / "arenas" / tests]
     result = subprocess.run(
         [*sanitizer, "--error-exitcode=9", sys.executable, *inner, "-p", "no:cacheprovider"],
         env=environment(),

@@ -7,7 +7,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 
 import torch
-from gpu.programs.common import raw, scatter_free_memory, stall
+from gpu_programs.common import raw, scatter_free_memory, stall
 
 from support import MiB
 
@@ -107,7 +107,7 @@ def sends_every_kind_of_tensor(when):
     tensors = [*ordinary, early, of_graph, torch.ones(0, device="cuda"), ordinary[0][1:]]
     pickled = bytes(ForkingPickler.dumps(tensors))
 
-    command = [sys.executable, "-m", "gpu.programs", "sending.serve"]
+    command = [sys.executable, "-m", "gpu_programs", "sending.serve"]
     unhooked = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=unhooked, **pipes) as receiver:

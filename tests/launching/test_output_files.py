@@ -21,6 +21,8 @@ from gpuheap.outputs import Outputs
 from support.recordings import header_of, peak_of
 from support.scripted_traces import Script
 
+pytestmark = pytest.mark.usefixtures("clean_slate")
+
 TESTS = Path(__file__).parents[1]
 # As the release wrote them, but that the page is cut off after its title.
 RELEASED = {

@@ -1,4 +1,4 @@
-"""PyTorch's features under `gpuheap run`. Each program of `programs/` gets a process of its own."""
+"""PyTorch's features under `gpuheap run`. Each of `gpu_programs` gets a process of its own."""
 
 import json
 import subprocess

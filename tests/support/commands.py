@@ -1,3 +1,5 @@
+"""Fixtures that run the `gpuheap` command, and other programs, as a user's shell would."""
+
 import os
 import signal
 import subprocess
@@ -10,7 +12,7 @@ import pytest
 GPUHEAP = [sys.executable, "-m", "gpuheap"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def clean_slate(tmp_path, monkeypatch):
     """Run in an empty folder on the host driver, whatever the machine and its settings."""
     for name in [name for name in os.environ if name.startswith("GPUHEAP_")]:
@@ -22,13 +24,13 @@ def clean_slate(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def no_gpu(monkeypatch):
+def no_gpu(clean_slate, monkeypatch):
     monkeypatch.delenv("GPUHEAP_DRIVER")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
-def write(tmp_path):
+def write(clean_slate, tmp_path):
     def write(name, text):
         path = tmp_path / name
         path.parent.mkdir(exist_ok=True)
@@ -39,12 +41,12 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def gpuheap():
+def gpuheap(clean_slate):
     return lambda *words, **options: _finish([*GPUHEAP, *words], **options)
 
 
 @pytest.fixture
-def python():
+def python(clean_slate):
     return lambda *words, **options: _finish([sys.executable, *words], **options)
 
 
@@ -62,7 +64,7 @@ def refused(gpuheap):
 
 
 @pytest.fixture
-def start():
+def start(clean_slate):
     """Start gpuheap in a process group of its own, as a shell starts a job."""
     jobs = []
 

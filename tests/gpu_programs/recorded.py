@@ -1,7 +1,7 @@
 """Programs whose recordings the tests read."""
 
 import torch
-from gpu.programs.common import network, out_of_memory, raw
+from gpu_programs.common import network, out_of_memory, raw
 
 
 def trains():

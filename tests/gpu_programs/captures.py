@@ -6,7 +6,7 @@ import gc
 import cupy
 import cupyx
 import torch
-from gpu.programs.common import out_of_memory, raw
+from gpu_programs.common import out_of_memory, raw
 
 N = 16 << 20
 

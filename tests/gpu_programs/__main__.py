@@ -8,5 +8,5 @@ import sys
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(150)
     module, function = sys.argv[1].split(".")
-    result = getattr(importlib.import_module(f"gpu.programs.{module}"), function)(*sys.argv[2:])
+    result = getattr(importlib.import_module(f"gpu_programs.{module}"), function)(*sys.argv[2:])
     print("\nRESULT", json.dumps(result))

@@ -1,7 +1,7 @@
 """PyTorch's pinned memory."""
 
 import torch
-from gpu.programs.common import stall
+from gpu_programs.common import stall
 
 MiB = 1 << 20
 

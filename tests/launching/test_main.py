@@ -4,6 +4,8 @@ import pytest
 
 from gpuheap import cli
 
+pytestmark = pytest.mark.usefixtures("clean_slate")
+
 
 def test_version_is_the_packages(gpuheap):
     assert gpuheap("--version").stdout == f"gpuheap {version('gpuheap')}\n"

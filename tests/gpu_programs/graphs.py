@@ -1,5 +1,5 @@
 import torch
-from gpu.programs.common import network, raw
+from gpu_programs.common import network, raw
 
 from support import GiB, MiB
 

@@ -5,6 +5,8 @@ import pytest
 from gpuheap import drivers
 from gpuheap.cli import checks
 
+pytestmark = pytest.mark.usefixtures("clean_slate")
+
 
 def test_machine_without_a_gpu_is_healthy_and_told_what_to_do(gpuheap, no_gpu):
     result = gpuheap("doctor", "--json", "-")

@@ -7,6 +7,8 @@ import pytest
 
 from support.checking import check, check_source
 
+pytestmark = pytest.mark.usefixtures("clean_slate")
+
 OVERRUN = """
 import ctypes, gpuheap
 def overrun():

@@ -2,7 +2,7 @@ import contextlib
 import gc
 
 import torch
-from gpu.programs.common import heap, out_of_memory, raw, scatter_free_memory
+from gpu_programs.common import heap, out_of_memory, raw, scatter_free_memory
 
 from support import GiB, MiB
 

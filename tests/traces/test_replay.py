@@ -10,6 +10,8 @@ from gpuheap.cli import progress
 from gpuheap.trace import Trace
 from support.scripted_traces import Script
 
+pytestmark = pytest.mark.usefixtures("clean_slate")
+
 TRACES = Path(__file__).parents[2] / "benchmarks" / "traces"
 MIB = 1 << 20
 EVENTS = f"""

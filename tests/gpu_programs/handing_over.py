@@ -3,7 +3,7 @@
 import cupy
 import numpy
 import torch
-from gpu.programs.common import stall
+from gpu_programs.common import stall
 
 N = 16 << 20
 

@@ -4,7 +4,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from gpu.programs.common import heap, network, raw, scatter_free_memory, stall
+from gpu_programs.common import heap, network, raw, scatter_free_memory, stall
 
 from support import MiB
 

@@ -4,7 +4,7 @@ import cupy
 import cupyx
 import torch
 from cuda.bindings import driver
-from gpu.programs.common import stall
+from gpu_programs.common import stall
 
 
 def pinned_batches():
