@@ -42,7 +42,7 @@ def test_result_is_the_same_as_without_gpuheap(program, variables):
     assert (finished.summary["notes"], "Exception ignored" in finished.stderr) == ([], False)
 
 
-def test_graph_keeps_what_cupy_freed_while_it_captured():  # L4
+def test_graph_keeps_what_cupy_freed_while_it_captured():
     assert on_heap("with_cupy.graph_with_temporaries") == [20, 20, True]
 
 
@@ -92,7 +92,7 @@ def test_numba_gives_memory_back_to_the_driver_when_it_would_without_gpuheap():
 
 
 @pytest.mark.whole_gpu
-def test_libraries_take_turns_with_most_of_the_card():  # L1
+def test_libraries_take_turns_with_most_of_the_card():
     last_bytes, shares, held = on_heap("together.take_turns")
     assert last_bytes == [0, 1, 2, 3, 4]
     assert shares == dict.fromkeys(["torch", "cupy", "numba", "cuda.core"], 1)

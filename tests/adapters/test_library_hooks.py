@@ -96,7 +96,7 @@ def test_cupy_array_dropped_under_another_stream_waits_for_that_stream(device, h
     assert not overlap(cupy.malloc(8 * MiB).ptr, address, 8 * MiB)
 
 
-def test_cupy_arrays_dropped_in_a_capture_last_as_long_as_the_graph(device, heap):  # L4
+def test_cupy_arrays_dropped_in_a_capture_last_as_long_as_the_graph(device, heap):
     cupy, stream = CuPy(heap), heap.stream()
     older = cupy.malloc(8 * MiB)
     cupy.stream = stream

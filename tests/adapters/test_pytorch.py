@@ -24,9 +24,9 @@ pytestmark = pytest.mark.gpu
         "training.record_stream",
         "training.third_stream_without_record_stream",
         "training.nccl",
-        "training.forks_before_using_the_gpu",  # H11
+        "training.forks_before_using_the_gpu",
         "memory.statistics",
-        "memory.runs_out",  # H10
+        "memory.runs_out",
         "memory.memory_fraction",
         "memory.batch_size_finder",
         "memory.memory_pool",
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.gpu
         "pinned.copies_in_a_graph",
     ],
 )
-def test_result_is_the_same_as_without_gpuheap(program):  # L3
+def test_result_is_the_same_as_without_gpuheap(program):
     plain = in_thread(lambda: run_plain(program))
     assert on_heap(program) == plain.result().result
 
@@ -50,7 +50,7 @@ def test_result_is_the_same_on_plain_segments(program):
 @pytest.mark.parametrize(
     ("receiver", "options"), [("hooked", []), ("plain", []), ("plain", ["--no-stitch"])]
 )
-def test_unprivileged_child_sees_and_changes_a_sent_tensor(receiver, options):  # L2
+def test_unprivileged_child_sees_and_changes_a_sent_tensor(receiver, options):
     counts = [100, 6 * MiB, 32 * MiB]
     assert on_heap("sending.sends_tensors", receiver, options=options) == {
         "child saw": [2 * count for count in counts],
@@ -103,7 +103,7 @@ def test_pinned_tensors_are_not_rounded_to_a_power_of_two():
     assert (freed, emptied) == ([0, in_use[1]], [0, 0])
 
 
-def test_tensors_in_unreachable_cycles_are_collected():  # H8
+def test_tensors_in_unreachable_cycles_are_collected():
     assert on_heap("memory.cycles_are_collected", options=["--limit", "1GiB"]) == 0
 
 
@@ -112,7 +112,7 @@ def test_idle_memory_moves_between_the_heap_and_a_graph():
     assert on_heap("graphs.idle_memory_changes_sides") == [24, 0]
 
 
-def test_program_may_still_hide_the_gpu():  # H11
+def test_program_may_still_hide_the_gpu():
     finished = run("training.hides_the_gpu")
     assert finished.result is False
     assert finished.summary["allocations"] == 0

@@ -8,7 +8,7 @@ import gpuheap
 from support import GiB, MiB
 
 
-def test_sizes_at_the_edges(heap):  # H7
+def test_sizes_at_the_edges(heap):
     empty, one = heap.alloc(0), heap.alloc(1)
     assert (empty.nbytes, empty.ptr, one.nbytes) == (0, 0, 1)
     before = heap.stats()
@@ -51,7 +51,7 @@ def test_statistics_count_requested_bytes(heap):
     assert heap.stats().peak_held_bytes == 4 * MiB
 
 
-def test_unreachable_cycles_are_collected_once_under_pressure(device):  # H8
+def test_unreachable_cycles_are_collected_once_under_pressure(device):
     heap = device.heap(limit=64 * MiB)
     collections = []
     gc.disable()

@@ -9,7 +9,7 @@ from support import GiB, KiB, MiB
 
 
 @pytest.mark.parametrize("stitch", [True, False])
-def test_freed_memory_serves_a_larger_block_under_the_limit(device, stitch):  # H1
+def test_freed_memory_serves_a_larger_block_under_the_limit(device, stitch):
     heap = device.heap(limit="1GiB", stitch=stitch)
     heap.alloc(600 * MiB).free()
     assert heap.alloc(700 * MiB).nbytes == 700 * MiB
@@ -17,7 +17,7 @@ def test_freed_memory_serves_a_larger_block_under_the_limit(device, stitch):  # 
 
 
 @pytest.mark.parametrize("block", [32 * MiB, 8 * MiB])
-def test_scattered_holes_serve_one_block_and_survivors_stay(device, block):  # H2
+def test_scattered_holes_serve_one_block_and_survivors_stay(device, block):
     heap = device.heap(limit="1GiB")
     blocks = [heap.alloc(block) for _ in range(960 * MiB // block)]
     survivors = {buffer.ptr: buffer for buffer in blocks[::2]}

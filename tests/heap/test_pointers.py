@@ -65,7 +65,6 @@ def test_new_block_is_not_what_a_stalled_stream_still_writes(device, calls, shar
 
 
 def test_source_may_be_overwritten_while_the_stream_is_stalled(device, calls, shared_heap):
-    """T2"""
     stream, ptr, source = shared_heap.stream(), calls.malloc(64 * MiB), noise(64 * MiB).copy()
     latch = device.latch(stream)
     calls.memcpy_to_device_async(ptr, source, 64 * MiB, stream)
@@ -77,7 +76,6 @@ def test_source_may_be_overwritten_while_the_stream_is_stalled(device, calls, sh
 
 @pytest.mark.parametrize("nbytes", [KiB, 5 * MiB])
 def test_each_thread_has_its_own_default_stream(device, calls, nbytes):
-    """H5"""
     mine, theirs = calls.malloc(nbytes), calls.malloc(nbytes)
     calls.memset(mine, 1, nbytes, per_thread=True)
     device.synchronize(2)
@@ -106,7 +104,6 @@ def test_per_thread_changes_only_a_null_stream(calls, shared_heap):
 
 @pytest.mark.parametrize(("offset", "count"), [(0, 1001), (1, 1000), (1000, 1), (8, 2**62)])
 def test_range_past_the_block_names_it_and_changes_nothing(calls, offset, count):
-    """T5"""
     ptr, host = calls.malloc(1000), bytearray(b"\7" * 1001)
     calls.memset(ptr, 1, 1000)
     for call in (
@@ -121,7 +118,6 @@ def test_range_past_the_block_names_it_and_changes_nothing(calls, offset, count)
 
 
 def test_wrong_free_says_whose_the_pointer_is_and_changes_nothing(calls, shared_heap, heap):
-    """T5"""
     ptr, freed = calls.malloc(1000), calls.malloc(MiB)
     buffers, on_host = [shared_heap.alloc(300), heap.alloc(300)], numpy.zeros(8)
     calls.free(freed)

@@ -10,7 +10,7 @@ from support import MiB
 from support.processes import output_of, python
 
 
-def test_buffers_and_daemon_threads_may_outlive_the_heap(device):  # H9
+def test_buffers_and_daemon_threads_may_outlive_the_heap(device):
     program = """
         import sys, threading, gpuheap
         heap = gpuheap.Heap(driver=sys.argv[1], limit="8MiB")
@@ -38,7 +38,7 @@ def test_buffers_and_daemon_threads_may_outlive_the_heap(device):  # H9
         assert output_of(program, device.name) == "done"
 
 
-def test_exit_does_not_wait_for_a_stalled_stream(device):  # H9
+def test_exit_does_not_wait_for_a_stalled_stream(device):
     program = """
         import sys, threading, gpuheap
         heap = gpuheap.Heap(driver=sys.argv[1])
@@ -86,7 +86,7 @@ def test_shortage_of_addresses_is_relieved_and_explained():
 
 
 @pytest.mark.parametrize("kind", ["gpuheap.heap", "gpuheap.Heap"])
-def test_forked_child_leaves_the_parents_data_alone(device, kind):  # H9
+def test_forked_child_leaves_the_parents_data_alone(device, kind):
     program = f"""
         import ctypes, os, sys, warnings, gpuheap
         from support import devices

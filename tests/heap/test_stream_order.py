@@ -27,7 +27,7 @@ def test_own_stream_reuses_a_block_at_once(device, heap, size):
 
 @every_size
 @pytest.mark.parametrize("named_by", ["object", "handle"])
-def test_other_stream_does_not_get_a_block_with_queued_work(device, heap, size, named_by):  # H3
+def test_other_stream_does_not_get_a_block_with_queued_work(device, heap, size, named_by):
     a, b = heap.stream(), heap.stream()
     if named_by == "handle":
         a = device.driver.create_stream()
@@ -53,7 +53,7 @@ def test_other_stream_gets_the_block_once_the_work_is_done(device, heap, size):
 
 
 @every_size
-def test_block_is_not_reused_while_another_stream_reads_it(device, heap, size):  # H4
+def test_block_is_not_reused_while_another_stream_reads_it(device, heap, size):
     a, b = heap.stream(), heap.stream()
     seen, old = heap.alloc(size, stream=b), heap.alloc(size, stream=a)
     device.fill(old, 1, a)
@@ -79,7 +79,7 @@ def test_used_on_waits_only_for_the_work_before_the_free(device):
     assert heap.alloc(8 * MiB).ptr
 
 
-def test_per_thread_streams_count_as_two(device, heap):  # H5
+def test_per_thread_streams_count_as_two(device, heap):
     freed, may_end = threading.Event(), threading.Event()
 
     def first_thread():
@@ -101,7 +101,7 @@ def test_per_thread_streams_count_as_two(device, heap):  # H5
     assert device.holds(new, 2)
 
 
-def test_trim_waits_for_work_on_a_freed_stitched_block(device, heap):  # H6
+def test_trim_waits_for_work_on_a_freed_stitched_block(device, heap):
     stream = heap.stream()
     blocks = [heap.alloc(4 * MiB, stream=stream) for _ in range(4)]
     del blocks[::2]
@@ -120,7 +120,7 @@ def test_trim_waits_for_work_on_a_freed_stitched_block(device, heap):  # H6
     assert heap.stats().held_bytes == 8 * MiB
 
 
-def test_view_is_not_evicted_under_queued_work(device, heap):  # H6
+def test_view_is_not_evicted_under_queued_work(device, heap):
     busy, idle = heap.stream(), heap.stream()
     blocks = [heap.alloc(2 * MiB, stream=busy) for _ in range(4)]
     del blocks[::2]

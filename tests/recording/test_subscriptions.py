@@ -57,7 +57,6 @@ def test_staging_and_refused_calls_raise_no_events(heap):
 
 
 def test_callback_makes_every_call_while_other_threads_allocate(calls):
-    """T4"""
     heard, wrong, together = [], [], threading.Barrier(4)
 
     def callback(event):

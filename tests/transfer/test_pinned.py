@@ -31,7 +31,6 @@ def pinned(device):
 
 
 def test_forty_large_buffers_are_held_at_their_size(pinned):
-    """T1"""
     buffers = [pinned.alloc(129_500_000) for _ in range(40)]
     stats = pinned.stats()
     assert stats.live_bytes == 40 * 129_500_000
@@ -66,7 +65,6 @@ def test_pinned_source_is_read_when_the_stream_gets_there(device, pinned, heap):
 def test_dropped_source_is_not_reused_until_its_upload_ends(
     device, pinned, heap, nbytes, as_source, on_default_stream
 ):
-    """T3"""
     stream, memory = None if on_default_stream else heap.stream(), pinned.alloc(nbytes)
     address, source = memory.ptr, as_source(memory)
     memoryview(memory)[:] = bytes([1]) * nbytes

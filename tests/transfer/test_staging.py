@@ -43,7 +43,6 @@ def test_small_upload_behind_other_work_is_staged_and_keeps_every_byte(device, h
 
 @pytest.mark.parametrize("nbytes", [1, 4 * KiB, 64 * KiB, 64 * KiB + 1, 3 * MiB, 64 * MiB])
 def test_pageable_source_may_be_overwritten_while_the_stream_is_stalled(device, heap, nbytes):
-    """T2"""
     stream = heap.stream()
     buffer, source = heap.alloc(nbytes, stream), noise(nbytes).copy()
     gpuheap.trim_pinned(driver=device.name)  # Pinning the staging memory must not wait either.
