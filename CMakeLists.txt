@@ -27,8 +27,8 @@ if(GPUHEAP_SANITIZE)
 endif()
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 
-file(GLOB core_sources CONFIGURE_DEPENDS cpp/*/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/cpp/bindings/[^/]*$")
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cpp/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/cpp/frontends/python/")
 add_library(gpuheap SHARED ${core_sources})
 target_include_directories(gpuheap PUBLIC cpp src/gpuheap/include)
 target_include_directories(gpuheap SYSTEM PUBLIC ${GPUHEAP_CUDA_INCLUDE_DIR})
@@ -56,7 +56,7 @@ endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS cpp/frontends/python/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap ${binding_sources})
 # nanobind's statics are made under the GIL and need no guards. Without them, a test can hold both
 # libraries to having none: see cpp/base/lazy.hpp.

@@ -4,7 +4,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SITE := build/site
-CORE := pyproject.toml CMakeLists.txt $(wildcard cmake/* cpp/*/* src/gpuheap/include/gpuheap/* src/gpuheap/include/gpuheap/*/*)
+CORE := pyproject.toml CMakeLists.txt $(shell find cmake cpp src/gpuheap/include -type f)
 PACKAGE := $(CORE) $(shell find src -type f -not -path '*/__pycache__/*')
 CXX_FILES = $(shell find cpp src tests benchmarks examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 WITH_SITE := PYTHONPATH=$(CURDIR)/$(SITE) PYTHONUNBUFFERED=1

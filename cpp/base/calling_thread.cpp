@@ -10,6 +10,7 @@ namespace {
 
 std::atomic<const InterpreterLock*> interpreter_lock{nullptr};
 thread_local bool in_host_function = false;
+thread_local bool unwatched = false;
 thread_local LateWaiting* not_yet_waiting = nullptr;
 
 }  // namespace
@@ -36,6 +37,10 @@ LateWaiting::~LateWaiting() { not_yet_waiting = nullptr; }
 void LateWaiting::begin() {
   if (LateWaiting* scope = std::exchange(not_yet_waiting, nullptr)) scope->waiting_.emplace();
 }
+
+Unwatched::Unwatched() : was_active_(std::exchange(unwatched, true)) {}
+Unwatched::~Unwatched() { unwatched = was_active_; }
+bool Unwatched::active() { return unwatched; }
 
 std::atomic<int> HostFunction::in_any_thread_{0};
 

@@ -51,6 +51,21 @@ class LateWaiting {
   std::optional<Waiting> waiting_;
 };
 
+// The scope of driver calls that are not the program's own work: gpuheap's housekeeping, or the
+// parts of a call that has already been reported as a whole.
+class Unwatched {
+ public:
+  Unwatched();
+  Unwatched(const Unwatched&) = delete;
+  Unwatched& operator=(const Unwatched&) = delete;
+  ~Unwatched();
+
+  static bool active();
+
+ private:
+  bool was_active_;
+};
+
 // The scope of a function that a stream runs on the host.
 class HostFunction {
  public:

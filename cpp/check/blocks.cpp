@@ -13,7 +13,7 @@ void Checked::begin_next_life() {
     return std::move(list);
   };
   *this = {.heap = heap,
-           .loan = loan,
+           .layout = layout,
            .uses = emptied(uses),
            .given_to = emptied(given_to),
            .last_work = emptied(last_work)};
@@ -21,44 +21,46 @@ void Checked::begin_next_life() {
 
 // On the host only touched pages cost memory, and programs count on that for huge arrays.
 std::array<Span, 2> Checked::parts_for_poison() const {
-  return ends_of(loan.span, kind_of(driver()) == DriverKind::Host ? 128 * MiB : kUnlimited);
+  return ends_of(layout.span, kind_of(driver()) == DriverKind::Host ? 128 * MiB : kUnlimited);
 }
 
-Span guarded_pages(const Loan& loan) {
-  if (loan.housing != Housing::GuardAfter && loan.housing != Housing::GuardBefore) return {};
-  return {round_down(loan.span.begin, kGranule), round_up(loan.span.end, kGranule)};
+Span guarded_pages(const Layout& layout) {
+  if (layout.guard_mode != GuardMode::GuardAfter && layout.guard_mode != GuardMode::GuardBefore)
+    return {};
+  return {round_down(layout.span.begin, kGranule), round_up(layout.span.end, kGranule)};
 }
 
 void Blocks::add(const CheckedPtr& block) {
-  const Loan& loan = block->loan;
-  const auto added = by_room_.emplace_hint(make_way(loan.room), loan.room.begin, block);
-  by_start_.insert(loan.span.begin, added->second);
-  for (Address at = round_down(loan.room.begin, kDistrict); at < loan.room.end; at += kDistrict) {
+  const Layout& layout = block->layout;
+  const auto added = by_room_.emplace_hint(make_way(layout.room), layout.room.begin, block);
+  by_start_.insert(layout.span.begin, added->second);
+  for (Address at = round_down(layout.room.begin, kDistrict); at < layout.room.end;
+       at += kDistrict) {
     has_had_blocks_[at / kDistrict % has_had_blocks_.size()] = true;
   }
 }
 
 Blocks::Rooms::iterator Blocks::make_way(Span reused) {
   const auto next = by_room_.lower_bound(reused.end);
-  while (next != by_room_.begin() && std::prev(next)->second->loan.room.overlaps(reused)) {
+  while (next != by_room_.begin() && std::prev(next)->second->layout.room.overlaps(reused)) {
     erase(std::prev(next));
   }
   return next;
 }
 
 void Blocks::erase(Rooms::iterator block) {
-  by_start_.erase(block->second->loan.span.begin);
+  by_start_.erase(block->second->layout.span.begin);
   by_room_.erase(block);
 }
 
 void Blocks::remove(const Checked& block) {
-  const CheckedPtr* found = by_start_.find(block.loan.span.begin);
-  if (found != nullptr && found->get() == &block) erase(by_room_.find(block.loan.room.begin));
+  const CheckedPtr* found = by_start_.find(block.layout.span.begin);
+  if (found != nullptr && found->get() == &block) erase(by_room_.find(block.layout.room.begin));
 }
 
-void Blocks::give_back(const CheckedPtr& gone, Ending ending) {
+void Blocks::give_back(const CheckedPtr& gone, Release how) {
   constexpr std::size_t kMostRemembered = 4096;
-  gone->heap->end_loan(gone->loan.span.begin, ending);
+  gone->heap->release_block(gone->layout.span.begin, how);
   gone_.emplace_back(gone);
   if (gone_.size() <= kMostRemembered) return;
   if (const CheckedPtr oldest = gone_.front().lock()) remove(*oldest);
@@ -68,7 +70,7 @@ void Blocks::give_back(const CheckedPtr& gone, Ending ending) {
 void Blocks::forget(const Heap& heap) {
   std::erase_if(by_room_, [&](const auto& entry) {
     if (entry.second->heap != &heap) return false;
-    by_start_.erase(entry.second->loan.span.begin);
+    by_start_.erase(entry.second->layout.span.begin);
     entry.second->heap = nullptr;
     entry.second->stage = Checked::Stage::Gone;
     return true;
@@ -86,7 +88,7 @@ const CheckedPtr* Blocks::last_around(Address address) {
   const auto after = by_room_.upper_bound(address);
   if (after == by_room_.begin()) return nullptr;
   const CheckedPtr& block = std::prev(after)->second;
-  return block->loan.room.contains(address) ? &block : nullptr;
+  return block->layout.room.contains(address) ? &block : nullptr;
 }
 
 // The addresses of a block that is gone may have an owner that the checker never heard of.
@@ -99,8 +101,8 @@ CheckedPtr Blocks::guarded_by(Address address) {
   const Address reach = address + (2 * kGranule);
   for (auto next = by_room_.upper_bound(reach); next != by_room_.begin();) {
     const CheckedPtr& block = (--next)->second;
-    const Span pages = guarded_pages(block->loan);
-    if (block->loan.room.end + (2 * kGranule) < address) break;
+    const Span pages = guarded_pages(block->layout);
+    if (block->layout.room.end + (2 * kGranule) < address) break;
     if (pages.size() == 0 || block->stage == Checked::Stage::Gone) continue;
     if (Span{pages.begin - kGranule, pages.end + kGranule}.contains(address)) return block;
   }

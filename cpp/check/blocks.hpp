@@ -70,7 +70,7 @@ struct Checked {
   };
 
   Heap* heap = nullptr;  // Null once that has closed.
-  Loan loan;
+  Layout layout;
   std::uint64_t serial = 0;
   Library library = Library::Buffers;
   StackId allocated_at = kNoStack;
@@ -95,7 +95,7 @@ struct Checked {
   bool swept_on_several = false;
   bool guard_opened = false;
 
-  void begin_next_life();  // Under the same loan.
+  void begin_next_life();  // Under the same layout.
 
   [[nodiscard]] Driver& driver() const { return heap->driver(); }
   [[nodiscard]] bool quarantined() const {
@@ -103,8 +103,8 @@ struct Checked {
   }
   // All of its bytes and nothing, or only its two ends.
   [[nodiscard]] std::array<Span, 2> parts_for_poison() const;
-  [[nodiscard]] Span zone_before() const { return {loan.room.begin, loan.span.begin}; }
-  [[nodiscard]] Span zone_after() const { return {loan.span.end, loan.room.end}; }
+  [[nodiscard]] Span zone_before() const { return {layout.room.begin, layout.span.begin}; }
+  [[nodiscard]] Span zone_after() const { return {layout.span.end, layout.room.end}; }
 };
 
 using CheckedPtr = std::shared_ptr<Checked>;
@@ -115,7 +115,7 @@ class Blocks {
   void add(const CheckedPtr& block);
   void displace(Span reused) { make_way(reused); }  // Forgets the blocks that were there before.
   void remove(const Checked& block);
-  void give_back(const CheckedPtr& gone, Ending ending);  // To its heap. It stays known a while.
+  void give_back(const CheckedPtr& gone, Release how);  // To its heap. It stays known a while.
   void forget(const Heap& heap);
 
   // The block whose room has the address, or null.
@@ -149,6 +149,6 @@ class Blocks {
 // Its first and last `each` bytes, or all of it and nothing if they would meet.
 std::array<Span, 2> ends_of(Span span, std::size_t each);
 // Empty for a block that has no guards.
-Span guarded_pages(const Loan& loan);
+Span guarded_pages(const Layout& layout);
 
 }  // namespace gpuheap::check

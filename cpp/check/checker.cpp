@@ -3,7 +3,7 @@
 #include "check/checker.hpp"
 
 #include "base/error.hpp"
-#include "check/host_faults.hpp"
+#include "check/host/host_faults.hpp"
 #include "driver/known_captures.hpp"
 
 namespace gpuheap::check {
@@ -47,33 +47,33 @@ bool Checker::is_ready_for(Driver& driver, const Request& request) {
   }) && known;
 }
 
-std::optional<Loan> Checker::borrow(Heap& heap, const Request& request) {
+std::optional<Layout> Checker::borrow(Heap& heap, const Request& request) {
   const bool can_guard = heap.stitching();
-  const Housing housing = can_guard ? state_.options.housing : Housing::RedZones;
+  const GuardMode guard_mode = can_guard ? state_.options.guard_mode : GuardMode::RedZones;
   // The quarantine moves blocks about, so a loop would need new views on every turn, and each takes
   // a millisecond to map. So a stitch comes last, after some growth and after a wait.
   Request whole = request;
   whole.may_stitch = false;
   Request reusing = whole;
   reusing.effort = Effort::Reuse;
-  std::optional<Loan> loan = heap.lend(reusing, housing);
-  if (loan || request.effort == Effort::Reuse) return loan;
+  std::optional<Layout> layout = heap.lend(reusing, guard_mode);
+  if (layout || request.effort == Effort::Reuse) return layout;
   if (may_grow_freely(heap.stats(), request.nbytes)) {
     state_.run([&] { state_.quarantine.advance(Keep::WhatFits); });
-    loan = heap.lend(whole, housing);
+    layout = heap.lend(whole, guard_mode);
   }
-  if (loan) return loan;
+  if (layout) return layout;
   const bool in_time = let_streams_catch_up([&] {
-    loan = heap.lend(reusing, housing);
-    return loan.has_value();
+    layout = heap.lend(reusing, guard_mode);
+    return layout.has_value();
   });
-  if (loan || !in_time) return loan;
-  loan = heap.lend(request, housing);
-  if (loan) return loan;
+  if (layout || !in_time) return layout;
+  layout = heap.lend(request, guard_mode);
+  if (layout) return layout;
   yield(heap);
-  loan = heap.lend(request, housing);
-  if (loan || housing == Housing::RedZones) return loan;
-  return heap.lend(request, Housing::RedZones);
+  layout = heap.lend(request, guard_mode);
+  if (layout || guard_mode == GuardMode::RedZones) return layout;
+  return heap.lend(request, GuardMode::RedZones);
 }
 
 Address Checker::allocate(Heap& heap, const Request& request) {
@@ -84,25 +84,26 @@ Address Checker::allocate(Heap& heap, const Request& request) {
     state_.deeds.expect(stack);  // The same line launches a kernel next.
     Checked* spare = state_.spares.take(heap, request);
     if (spare == nullptr) return;
-    renewed = spare->loan.span.begin;
+    renewed = spare->layout.span.begin;
     spare->allocated_at = stack;
     spare->library = request.library;
     hand_out(*spare, request.stream);
   });
   if (renewed != 0) return renewed;
 
-  const std::optional<Loan> loan = borrow(heap, request);
-  if (!loan) return 0;
+  const std::optional<Layout> layout = borrow(heap, request);
+  if (!layout) return 0;
   const auto block = std::make_shared<Checked>(
-      Checked{.heap = &heap, .loan = *loan, .library = request.library, .allocated_at = stack});
-  if (!loan->poisoned && !poison_new(block)) return 0;
+      Checked{.heap = &heap, .layout = *layout, .library = request.library, .allocated_at = stack});
+  if (!layout->poisoned && !poison_new(block)) return 0;
   state_.run([&] {
-    if (loan->housing != state_.options.housing) ++state_.coverage.unguarded_blocks;
-    if (state_.kind == DriverKind::Host && loan->housing != Housing::RedZones) catch_host_faults();
+    if (layout->guard_mode != state_.options.guard_mode) ++state_.coverage.unguarded_blocks;
+    if (state_.kind == DriverKind::Host && layout->guard_mode != GuardMode::RedZones)
+      catch_host_faults();
     state_.blocks.add(block);
     hand_out(*block, request.stream);
   });
-  return loan->span.begin;
+  return layout->span.begin;
 }
 
 void Checker::hand_out(Checked& block, const StreamRef& stream) {
@@ -113,7 +114,8 @@ void Checker::hand_out(Checked& block, const StreamRef& stream) {
   }
   block.serial = ++state_.coverage.blocks;
   block.seen_throughout = state_.kind == DriverKind::Host || state_.rounds.watching();
-  if (state_.kind == DriverKind::Cuda && !Faults::can_trap(block.loan.span.begin, block.driver())) {
+  if (state_.kind == DriverKind::Cuda &&
+      !Faults::can_trap(block.layout.span.begin, block.driver())) {
     ++state_.coverage.untrappable_blocks;
   }
   state_.quarantine.count_live(block);
@@ -169,7 +171,7 @@ CheckedPtr Checker::take_in(const Free& free) {
     block->stage = Stage::Captured;
     state_.quarantine.admit_none(*block);
     state_.blocks.remove(*block);
-    block->heap->end_loan(free.address, Ending::InOrder);
+    block->heap->release_block(free.address, Release::InOrder);
     return block;
   }
   note_last_work(*block);
@@ -199,7 +201,7 @@ void Checker::freed(Heap& heap, Span span, bool captured) noexcept {
       state_.sweeps.read_logs();
     });
   }
-  if (!taken) heap.end_loan(free.address, Ending::InOrder);
+  if (!taken) heap.release_block(free.address, Release::InOrder);
 }
 
 void Checker::refused_free(Address address, const Heap* heap) noexcept {
@@ -208,7 +210,7 @@ void Checker::refused_free(Address address, const Heap* heap) noexcept {
     const CheckedPtr block = state_.blocks.around(address);
     if (heap != nullptr && (block == nullptr || block->heap != heap)) return;
     const bool again =
-        block != nullptr && block->stage != Stage::Live && block->loan.span.begin == address;
+        block != nullptr && block->stage != Stage::Live && block->layout.span.begin == address;
     state_.evidence.add({again ? "double-free" : "invalid-free",
                          block.get(),
                          {address, address + 1},

@@ -11,7 +11,7 @@ namespace gpuheap::check {
 using SweeperSource = std::function<std::unique_ptr<Sweeper>(Driver& driver)>;
 
 // A checked block's life, on one driver.
-class Checker final : public Inspector {
+class Checker final : public AllocationHook {
  public:
   Checker(DriverKind kind, const Options& options, const SweeperSource& sweeper_of)
       : state_(kind, options), sweeper_of_(sweeper_of) {}
@@ -42,7 +42,7 @@ class Checker final : public Inspector {
   };
 
   bool is_ready_for(Driver& driver, const Request& request);
-  std::optional<Loan> borrow(Heap& heap, const Request& request);
+  std::optional<Layout> borrow(Heap& heap, const Request& request);
   bool let_streams_catch_up(const std::function<bool()>& has_room);
   bool poison_new(const CheckedPtr& block);
   void hand_out(Checked& block, const StreamRef& stream);

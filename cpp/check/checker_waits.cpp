@@ -65,7 +65,7 @@ bool Checker::poison_new(const CheckedPtr& block) {
     for (const Span part : block->parts_for_poison()) batch.poison(part);
   });
   if (poisoned) return true;
-  block->heap->withdraw_loan(block->loan.span.begin);
+  block->heap->withdraw_block(block->layout.span.begin);
   block->named = true;
   state_.run([&] {
     state_.blocks.add(block);

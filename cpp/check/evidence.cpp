@@ -38,10 +38,10 @@ std::string demangled(const std::string& symbol) {
 
 std::string describe_block(const Checked& block) {
   const bool freed = block.stage != Checked::Stage::Live;
-  return json::object({member("serial", block.serial), member("begin", block.loan.span.begin),
-                       member("end", block.loan.span.end),
-                       member("room_begin", block.loan.room.begin),
-                       member("room_end", block.loan.room.end),
+  return json::object({member("serial", block.serial), member("begin", block.layout.span.begin),
+                       member("end", block.layout.span.end),
+                       member("room_begin", block.layout.room.begin),
+                       member("room_end", block.layout.room.end),
                        member("library", json::text(name_of(block.library))),
                        member("allocated", frames_of(block.allocated_at)),
                        member("freed", freed ? frames_of(block.freed_at) : "null")});

@@ -1,6 +1,6 @@
 #include "check/faults.hpp"
 
-#include "driver/rare_addresses.hpp"
+#include "check/cuda/rare_addresses.hpp"
 
 namespace gpuheap::check {
 
@@ -62,14 +62,14 @@ void Faults::blame_bad_address() {
   // no work before holds nothing to read. Of the rest, the smallest is likeliest to be too small.
   std::ranges::stable_sort(seen.other_blocks, {}, [&](const CheckedPtr& block) {
     const bool is_new = block->written.size() == 0 && block->given_to == std::vector{seen.culprit};
-    return std::pair(is_new, block->loan.span.size());
+    return std::pair(is_new, block->layout.span.size());
   });
   CheckedPtr likeliest;
   if (!seen.other_blocks.empty()) {
     likeliest = seen.other_blocks.front();
     seen.other_blocks.erase(seen.other_blocks.begin());
     seen.block = likeliest.get();
-    seen.bytes = likeliest->loan.span;
+    seen.bytes = likeliest->layout.span;
   }
   evidence_.add(seen);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/calling_thread.hpp"
-#include "driver/cuda_inquiries.hpp"
+#include "check/cuda/cuda_inquiries.hpp"
 
 namespace gpuheap::check {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "driver/onlooker.hpp"
+#include "record/work_observer.hpp"
 
 namespace gpuheap::check {
 

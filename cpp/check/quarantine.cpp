@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "check/host_faults.hpp"
+#include "check/host/host_faults.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -19,7 +19,7 @@ std::size_t Quarantine::budget() const {
 }
 
 void Quarantine::count_live(const Checked& block) {
-  live_bytes_ += block.loan.footprint;
+  live_bytes_ += block.layout.footprint;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
 }
 
@@ -28,8 +28,8 @@ void Quarantine::admit(const CheckedPtr& block) {
   block->stage = Stage::Freed;
   block->users_round = block->stream_round = rounds_.request();
   waiting_.push_back(block);
-  bytes_ += block->loan.footprint;
-  new_bytes_ += block->loan.footprint;
+  bytes_ += block->layout.footprint;
+  new_bytes_ += block->layout.footprint;
   ++new_blocks_;
 }
 
@@ -108,7 +108,7 @@ void Quarantine::test_poison(const Checked& block, Batch& batch) const {
   constexpr std::size_t kEnd = 256 * KiB;
   batch.test_zones(block);
   if (!rounds_.watching() || !block.given_to_after_free.empty()) return batch.test_body(block);
-  for (const Span end : ends_of(block.loan.span, kEnd)) batch.test(end, kNoDeed);
+  for (const Span end : ends_of(block.layout.span, kEnd)) batch.test(end, kNoDeed);
 }
 
 void Quarantine::advance(Keep keep) {
@@ -125,14 +125,14 @@ void Quarantine::advance(Keep keep) {
   }
   // Half the budget is left to the blocks on their way in and out.
   std::size_t staying = bytes_;
-  for (const CheckedPtr& block : leaving_) staying -= block->loan.footprint;
+  for (const CheckedPtr& block : leaving_) staying -= block->layout.footprint;
   const auto is_too_much = [&] {
     return keep == Keep::Nothing || staying > budget() / 2 || kept_.size() > kMostKept;
   };
   for (; !kept_.empty() && is_too_much() && rounds_.passed(kept_.front()->stream_round);
        kept_.pop_front()) {
     Checked& block = *leaving_.emplace_back(kept_.front());
-    staying -= block.loan.footprint;
+    staying -= block.layout.footprint;
     if (std::exchange(block.aside_round, round) != round) {
       test_poison(block, batches[&block.driver()]);
     }
@@ -141,7 +141,7 @@ void Quarantine::advance(Keep keep) {
   const bool may_leave = has_swept(others_round_);
   for (; may_leave && !leaving_.empty() && is_idle(*leaving_.front()); leaving_.pop_front()) {
     const bool whole = leaving_.front()->parts_for_poison().back().size() == 0;
-    release(leaving_.front(), whole ? Ending::Poisoned : Ending::Idle);
+    release(leaving_.front(), whole ? Release::Poisoned : Release::Idle);
   }
   if (keep == Keep::Nothing) spares_.release_all();
 }
@@ -158,13 +158,13 @@ bool Quarantine::has_swept(Round round) {
   return aside_.passed(round);
 }
 
-void Quarantine::release(const CheckedPtr& block, Ending ending) {
-  if (block->guard_opened) close_guards(guarded_pages(block->loan));
-  bytes_ -= block->loan.footprint;
+void Quarantine::release(const CheckedPtr& block, Release how) {
+  if (block->guard_opened) close_guards(guarded_pages(block->layout));
+  bytes_ -= block->layout.footprint;
   block->stage = Stage::Gone;
   const std::size_t for_spares = std::min(budget() / 8, 32 * MiB);
-  if (ending != Ending::Poisoned || !spares_.keep(block, for_spares)) {
-    blocks_.give_back(block, ending);
+  if (how != Release::Poisoned || !spares_.keep(block, for_spares)) {
+    blocks_.give_back(block, how);
   }
 }
 
@@ -198,9 +198,10 @@ std::size_t Quarantine::abandon(const Heap& heap) {
           block->swept_on_several || (block->swept_on != kNoTrack && block->swept_on != block->own);
       const bool in_the_way = !aside_.passed(std::max(block->aside_round, others_round_)) ||
                               (swept_elsewhere && !rounds_.passed(block->stream_round));
-      if (block->heap != &heap || in_the_way || guarded_pages(block->loan).size() > 0) return false;
+      if (block->heap != &heap || in_the_way || guarded_pages(block->layout).size() > 0)
+        return false;
       if (block->stage == Stage::Freed) ++untested;
-      release(block, Ending::InOrder);
+      release(block, Release::InOrder);
       return true;
     });
   }
@@ -211,7 +212,7 @@ void Quarantine::forget(const Heap& heap) {
   spares_.release_all();
   for (Line* line : {&waiting_, &kept_, &leaving_}) {
     std::erase_if(*line, [&](const CheckedPtr& block) {
-      if (block->heap == &heap) bytes_ -= block->loan.footprint;
+      if (block->heap == &heap) bytes_ -= block->layout.footprint;
       return block->heap == &heap;
     });
   }

@@ -20,7 +20,7 @@ class Quarantine {
 
   void count_live(const Checked& block);
   void admit(const CheckedPtr& block);
-  void admit_none(const Checked& block) { live_bytes_ -= block.loan.footprint; }
+  void admit_none(const Checked& block) { live_bytes_ -= block.layout.footprint; }
 
   // On the host driver the program's next line may write to the block, so it cannot wait.
   void poison_at_once(Checked& block);
@@ -53,7 +53,7 @@ class Quarantine {
   [[nodiscard]] bool is_idle(const Checked& block) const;
   static void poison(Checked& block, Batch& batch);
   void test_poison(const Checked& block, Batch& batch) const;
-  void release(const CheckedPtr& block, Ending ending);
+  void release(const CheckedPtr& block, Release how);
 
   DriverKind kind_;
   Blocks& blocks_;

@@ -36,7 +36,7 @@ void Races::judge_use(const Checked& block, const Track& user) {
 void Races::report(const Case& race) {
   evidence_.add({.what = "race",
                  .block = race.block.get(),
-                 .bytes = race.block->loan.span,
+                 .bytes = race.block->layout.span,
                  .culprit = race.use.deed,
                  .sure = race.use.sure});
 }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "check/cuda/rare_addresses.hpp"
+
 namespace gpuheap::check {
 namespace {
 
@@ -21,8 +23,10 @@ void start(const Options& options, SweeperSource sweeper_of) {
   pthread_atfork(nullptr, nullptr, [] {
     session = new Session{session.load()->options, session.load()->sweeper_of};
   });
-  set_onlookers([](DriverKind kind) -> Onlooker* { return &checker(kind)->watcher(); });
-  set_inspectors([](const Driver& driver) -> Inspector* { return checker(kind_of(driver)); });
+  set_address_hint(next_rare_address);
+  set_work_observers([](DriverKind kind) -> WorkObserver* { return &checker(kind)->watcher(); });
+  set_allocation_hooks(
+      [](const Driver& driver) -> AllocationHook* { return checker(kind_of(driver)); });
 }
 
 Checker* checker(DriverKind kind) {

@@ -6,12 +6,12 @@ namespace gpuheap::check {
 
 bool Spares::keep(const CheckedPtr& block, std::size_t most_bytes) {
   constexpr std::size_t kMostSpares = 4096;
-  const Loan& loan = block->loan;
-  if (wanted_ != Housing::RedZones || loan.footprint > kLargestSmall) return false;
+  const Layout& layout = block->layout;
+  if (wanted_ != GuardMode::RedZones || layout.footprint > kLargestSmall) return false;
   // Only sizes that do not come back pile up, and the others are soon here again.
-  if (bytes_ + loan.footprint > most_bytes || count_ == kMostSpares) release_all();
-  by_size_[key_of(*block->heap, loan.span.size())].push_back(block);
-  bytes_ += loan.footprint;
+  if (bytes_ + layout.footprint > most_bytes || count_ == kMostSpares) release_all();
+  by_size_[key_of(*block->heap, layout.span.size())].push_back(block);
+  bytes_ += layout.footprint;
   ++count_;
   return true;
 }
@@ -22,14 +22,14 @@ Checked* Spares::take(Heap& heap, const Request& request) {
   if (found == by_size_.end() || found->second.empty()) return nullptr;
   const CheckedPtr block = std::move(found->second.back());
   found->second.pop_back();
-  bytes_ -= block->loan.footprint;
+  bytes_ -= block->layout.footprint;
   --count_;
 
   // A graph, an open race or a launch that may yet fault still has to tell of its last life.
   constexpr long kHereAndInBlocks = 2;
-  const Address address = block->loan.span.begin;
-  if (block.use_count() > kHereAndInBlocks || !heap.renew_loan(address, request)) {
-    blocks_.give_back(block, Ending::Poisoned);
+  const Address address = block->layout.span.begin;
+  if (block.use_count() > kHereAndInBlocks || !heap.renew_block(address, request)) {
+    blocks_.give_back(block, Release::Poisoned);
     return nullptr;
   }
   block->begin_next_life();
@@ -38,7 +38,7 @@ Checked* Spares::take(Heap& heap, const Request& request) {
 
 void Spares::release_all() {
   for (const auto& [key, blocks] : std::exchange(by_size_, {})) {
-    for (const CheckedPtr& block : blocks) blocks_.give_back(block, Ending::Poisoned);
+    for (const CheckedPtr& block : blocks) blocks_.give_back(block, Release::Poisoned);
   }
   bytes_ = count_ = 0;
 }

@@ -5,13 +5,13 @@
 namespace gpuheap::check {
 
 // Small blocks that have passed the quarantine, kept whole for the next request of their size.
-// Ending one loan and making another goes through a dozen trees and lists, and a job's own work
+// Release one layout and making another goes through a dozen trees and lists, and a job's own work
 // leaves all of those out of the cache.
 class Spares {
  public:
-  Spares(Blocks& blocks, Housing wanted) : blocks_(blocks), wanted_(wanted) {}
+  Spares(Blocks& blocks, GuardMode wanted) : blocks_(blocks), wanted_(wanted) {}
 
-  // The block is gone, poisoned and still on loan. False if it is not of a kind to be kept.
+  // The block is gone, poisoned and still on layout. False if it is not of a kind to be kept.
   bool keep(const CheckedPtr& block, std::size_t most_bytes);
   // Lent again, and as if new. Null if there is none for the request.
   Checked* take(Heap& heap, const Request& request);
@@ -25,7 +25,7 @@ class Spares {
   }
 
   Blocks& blocks_;
-  Housing wanted_;
+  GuardMode wanted_;
   std::unordered_map<std::uint64_t, std::vector<CheckedPtr>> by_size_;
   std::size_t bytes_ = 0;
   std::size_t count_ = 0;

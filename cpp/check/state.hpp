@@ -10,7 +10,7 @@
 namespace gpuheap::check {
 
 struct Options {
-  Housing housing = Housing::RedZones;
+  GuardMode guard_mode = GuardMode::RedZones;
   bool precise = false;
 };
 
@@ -59,7 +59,7 @@ class State {
   Deeds deeds;
   Order order;
   Evidence evidence{kind, deeds};
-  Spares spares{blocks, options.housing};
+  Spares spares{blocks, options.guard_mode};
   Sweeps sweeps{blocks, spares, evidence};
   StreamRounds rounds{order};
   Quarantine quarantine{kind, blocks, spares, order, rounds, sweeps};

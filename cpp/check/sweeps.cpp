@@ -8,11 +8,11 @@ namespace gpuheap::check {
 void Batch::probe_for_use(const Checked& block) {
   constexpr std::size_t kWorthAdvice = 1 * KiB;
   const bool all_poisoned = block.parts_for_poison().back().size() == 0;
-  if (block.named || !all_poisoned || block.loan.span.size() < kWorthAdvice) return;
+  if (block.named || !all_poisoned || block.layout.span.size() < kWorthAdvice) return;
   // One block of threads reads a probe, and would take milliseconds over an unused workspace.
   const std::size_t most = kind_of(block.driver()) == DriverKind::Host ? kUnlimited : 256 * KiB;
-  const Address begin = block.loan.span.begin;
-  add(probes_, {begin, begin + std::min(most, block.loan.span.size())}, sweep::Action::Probe, 0);
+  const Address begin = block.layout.span.begin;
+  add(probes_, {begin, begin + std::min(most, block.layout.span.size())}, sweep::Action::Probe, 0);
 }
 
 void Batch::probe_download(const Checked& block, const Rows& source, DeedId download) {
@@ -102,15 +102,15 @@ void Sweeps::interpret(const sweep::Entry& entry) {
       .block = block.get(), .bytes{entry.first, entry.last + 1}, .culprit = entry.tag >> 1};
   if (entry.action == sweep::Action::Probe) {
     seen.what = seen.culprit == kNoDeed ? "unused" : "unwritten";
-    if (seen.culprit == kNoDeed) seen.bytes = block->loan.span;
+    if (seen.culprit == kNoDeed) seen.bytes = block->layout.span;
     seen.sure = seen.culprit == kNoDeed || (entry.tag & 1) != 0;
     block->named = true;  // So that it is told once.
     return evidence_.add(seen);
   }
-  const bool inside = block->loan.span.contains(entry.first);
-  seen.what = inside                                 ? "stale-write"
-              : entry.first < block->loan.span.begin ? "underrun"
-                                                     : "overrun";
+  const bool inside = block->layout.span.contains(entry.first);
+  seen.what = inside                                   ? "stale-write"
+              : entry.first < block->layout.span.begin ? "underrun"
+                                                       : "overrun";
   if (seen.culprit == kNoDeed) {
     seen.suspects = inside ? block->given_to_after_free : block->given_to;
   }

@@ -2,7 +2,7 @@
 
 #include "check/evidence.hpp"
 #include "check/spares.hpp"
-#include "driver/sweeper.hpp"
+#include "check/sweeper.hpp"
 
 namespace gpuheap::check {
 

@@ -77,7 +77,7 @@ class NewAddresses {
 };
 
 template <class Source>
-class Unpooled final : public Inspector {
+class Unpooled final : public AllocationHook {
  public:
   Address allocate(Heap& heap, const Request& request) override {
     Driver& driver = heap.driver();
@@ -90,14 +90,15 @@ class Unpooled final : public Inspector {
     Rollback give_back([&] { source_.give_back(driver, {*begin, *begin + request.nbytes}); });
     Request growing = request;
     growing.effort = Effort::Wait;
-    if (*begin % request.alignment != 0 || !heap.lend(growing, Housing::Outside, *begin)) return 0;
+    if (*begin % request.alignment != 0 || !heap.lend(growing, GuardMode::Outside, *begin))
+      return 0;
     give_back.dismiss();
     return *begin;
   }
 
   void freed(Heap& heap, Span span, bool captured) noexcept override {
     Driver& driver = heap.driver();
-    heap.end_loan(span.begin, Ending::InOrder);
+    heap.release_block(span.begin, Release::InOrder);
     if (captured) return;
     HostFunction::run_outside([this, &driver, span] {
       if (!driver.captures().any_open()) give_back_when_idle(driver, span);
@@ -139,11 +140,11 @@ class Unpooled final : public Inspector {
 
 template <class Source>
 void start_with() {
-  static constinit std::atomic<Inspector*> unpooled{nullptr};
+  static constinit std::atomic<AllocationHook*> unpooled{nullptr};
   if (unpooled == nullptr) unpooled = new Unpooled<Source>;
   // A child has none of its parent's blocks, and may have its lock as another thread held it.
   pthread_atfork(nullptr, nullptr, [] { unpooled = new Unpooled<Source>; });
-  set_inspectors([](const Driver& /*driver*/) { return unpooled.load(); });
+  set_allocation_hooks([](const Driver& /*driver*/) { return unpooled.load(); });
 }
 
 }  // namespace

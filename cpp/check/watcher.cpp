@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "observe/ring.hpp"
+#include "record/ring.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -95,7 +95,7 @@ const Watcher::Namings& Watcher::blocks_named_by(const Work& work, DeedId deed) 
 bool Watcher::is_worth_a_test(const Work& work, DeedId deed, const Word& word,
                               const Checked& freed) {
   constexpr int kTestsOfASlot = 3;
-  const bool is_start = word.value == freed.loan.span.begin;
+  const bool is_start = word.value == freed.layout.span.begin;
   if (!(is_start || freed.quarantined()) || work.capture != kNoCapture) return false;
   // In a small struct, a value beside its padding looks like an inner pointer.
   const bool is_pointer = word.is_whole_argument || (is_start && !word.may_be_stale);
@@ -160,7 +160,7 @@ void Watcher::prepare(const Work& work, const Namings& namings) {
   }
   state_.sweeps.send(first, work.queue);
 
-  const bool closely = state_.options.precise || state_.options.housing != Housing::RedZones;
+  const bool closely = state_.options.precise || state_.options.guard_mode != GuardMode::RedZones;
   const bool on_gpu = work.kind == Kind::Kernel || work.kind == Kind::Graph;
   now.may_fault =
       on_gpu && (closely || !now.trapped.empty()) && state_.sweeps.knows(*track.queue.device);
@@ -181,7 +181,7 @@ void Watcher::note_use(const Naming& naming, Moment moment) {
 
 void Watcher::inspect_copy(const Work& work, const Naming& naming, Batch& first) {
   Checked& block = *naming.block;
-  const Span own = block.loan.span;
+  const Span own = block.layout.span;
   const Rows& rows = *naming.rows;
   const Span touched = rows.span();
   if (touched.begin < own.begin || touched.end > own.end) {
@@ -217,11 +217,11 @@ void Watcher::inspect_stale(const Work& work, const Naming& naming, Track& track
   if (work.kind == Kind::Graph) {
     state_.evidence.add({.what = "replay",
                          .block = &block,
-                         .bytes = block.loan.span,
+                         .bytes = block.layout.span,
                          .culprit = now.deed,
                          .sure = naming.sure,
                          .earlier = naming.deed});
-  } else if (naming.word->place != nullptr && naming.word->value == block.loan.span.begin) {
+  } else if (naming.word->place != nullptr && naming.word->value == block.layout.span.begin) {
     const Address trap = state_.faults.trap_for(naming.word->value, *work.queue.device);
     std::memcpy(naming.word->place, &trap, sizeof trap);
     add_once(now.trapped, naming.block);

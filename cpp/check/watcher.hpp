@@ -5,7 +5,7 @@
 namespace gpuheap::check {
 
 // Follows the program's work: which blocks it names, and in what order.
-class Watcher final : public Onlooker {
+class Watcher final : public WorkObserver {
  public:
   explicit Watcher(State& state) : state_(state) {}
 

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <optional>
 
-#include "driver/unwatched.hpp"
+#include "base/calling_thread.hpp"
 
 namespace gpuheap {
 

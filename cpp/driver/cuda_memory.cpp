@@ -5,8 +5,6 @@
 
 #include "base/error.hpp"
 #include "driver/cuda_driver.hpp"
-#include "driver/onlooker.hpp"
-#include "driver/rare_addresses.hpp"
 
 namespace gpuheap {
 namespace {
@@ -68,11 +66,18 @@ std::size_t CudaDriver::free_bytes() {
   return free;
 }
 
+namespace {
+std::atomic<AddressHint> address_hint{nullptr};
+}  // namespace
+
+void set_address_hint(AddressHint hint) { address_hint = hint; }
+
 Address CudaDriver::reserve(std::size_t size) {
   const CudaScope scope(context());
   CUdeviceptr address = 0;
-  if (has_onlookers() && cuda().cuMemAddressReserve(&address, size, kGranule,
-                                                    next_rare_address(size), 0) == CUDA_SUCCESS) {
+  if (const AddressHint hint = address_hint;
+      hint != nullptr &&
+      cuda().cuMemAddressReserve(&address, size, kGranule, hint(size), 0) == CUDA_SUCCESS) {
     return address;
   }
   GPUHEAP_CUDA(cuMemAddressReserve, &address, size, kGranule, 0, 0);

@@ -189,6 +189,10 @@ class Driver {
 Driver& open_driver(std::string_view name, int device);
 int device_count(std::string_view name);
 
+// Says where a GPU's reservations should lie from now on. The driver may ignore it.
+using AddressHint = Address (*)(std::size_t size);
+void set_address_hint(AddressHint hint);
+
 // As 1000 * major + 10 * minor; empty if the library cannot be loaded. Does not initialise CUDA.
 std::optional<int> cuda_version();
 

@@ -3,7 +3,7 @@
 #include "heap/heap.hpp"
 
 #include "base/error.hpp"
-#include "observe/events.hpp"
+#include "record/events.hpp"
 
 namespace gpuheap {
 namespace {
@@ -138,7 +138,7 @@ bool Heap::used_on(Address address, const StreamRef& stream) {
   if (graph != nullptr) Allocator::used_on(*block, *graph);
   if (block->state == Block::State::Lent) {
     lock.unlock();
-    inspector(driver_)->used_on(address, stream.driver_or(driver_), stream);
+    allocation_hook(driver_)->used_on(address, stream.driver_or(driver_), stream);
   }
   return true;
 }

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "base/spin_lock.hpp"
-#include "heap/inspector.hpp"
+#include "heap/allocation_hook.hpp"
 #include "heap/loans.hpp"
 #include "heap/patience.hpp"
 #include "heap/survey.hpp"
@@ -98,10 +98,10 @@ class Heap {
   std::optional<Span> find_segment(Address address);
 
   // For an inspector. None of these waits: see `Loans`.
-  std::optional<Loan> lend(const Request& request, Housing housing, Address outside = 0);
-  bool renew_loan(Address address, const Request& request) noexcept;
-  void withdraw_loan(Address address) noexcept;  // In place of the free, if no program got it.
-  void end_loan(Address address, Ending ending) noexcept;
+  std::optional<Layout> lend(const Request& request, GuardMode guard_mode, Address outside = 0);
+  bool renew_block(Address address, const Request& request) noexcept;
+  void withdraw_block(Address address) noexcept;  // In place of the free, if no program got it.
+  void release_block(Address address, Release ending) noexcept;
   void forget_poison() noexcept;
   void release_guard_slots();
 
@@ -173,7 +173,7 @@ class Heap {
   [[gnu::noinline]] Address allocate_contended(const Request& request);
   [[gnu::noinline]] Address allocate_anew(Lock lock, const Request& request,
                                           Timeline::Target target);
-  Address allocate_inspected(Inspector& inspecting, const Request& request);
+  Address allocate_inspected(AllocationHook& hook, const Request& request);
 
   // These take the lock held, and return with it held, but drop it in between.
   Address take_block(Lock& lock, const Request& request);

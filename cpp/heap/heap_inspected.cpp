@@ -3,28 +3,28 @@
 #include "base/error.hpp"
 #include "heap/heap.hpp"
 #include "heap/pressure.hpp"
-#include "observe/events.hpp"
+#include "record/events.hpp"
 
 namespace gpuheap {
 namespace {
 
-std::atomic<InspectorOf> inspectors{nullptr};
+std::atomic<AllocationHookOf> inspectors{nullptr};
 
 }  // namespace
 
-void set_inspectors(InspectorOf inspector_of) {
-  inspectors = inspector_of;
+void set_allocation_hooks(AllocationHookOf hook_of) {
+  inspectors = hook_of;
   ++observers;
   // Every pressure callback ends with a yield. This one is asked first.
   add_pressure_callback([](Heap& /*heap*/, std::size_t /*nbytes*/) {});
 }
 
-Inspector* inspector(const Driver& driver) {
-  const InspectorOf inspector_of = inspectors.load(std::memory_order_acquire);
-  return inspector_of != nullptr ? inspector_of(driver) : nullptr;
+AllocationHook* allocation_hook(const Driver& driver) {
+  const AllocationHookOf hook_of = inspectors.load(std::memory_order_acquire);
+  return hook_of != nullptr ? hook_of(driver) : nullptr;
 }
 
-Address Heap::allocate_inspected(Inspector& inspecting, const Request& request) {
+Address Heap::allocate_inspected(AllocationHook& hook, const Request& request) {
   Lock lock(lock_);
   open_allocator();
   ++inspected_allocations_;
@@ -33,17 +33,17 @@ Address Heap::allocate_inspected(Inspector& inspecting, const Request& request) 
     lock.lock();
     --inspected_allocations_;
   });
-  return inspecting.allocate(*this, request);
+  return hook.allocate(*this, request);
 }
 
-std::optional<Loan> Heap::lend(const Request& request, Housing housing, Address outside) {
+std::optional<Layout> Heap::lend(const Request& request, GuardMode guard_mode, Address outside) {
   const std::lock_guard guard(lock_);
   Allocator& allocator = open_allocator();
   if (loans_ == nullptr) loans_ = std::make_unique<Loans>(allocator);
-  return loans_->lend(request, housing, outside);
+  return loans_->lend(request, guard_mode, outside);
 }
 
-bool Heap::renew_loan(Address address, const Request& request) noexcept {
+bool Heap::renew_block(Address address, const Request& request) noexcept {
   const std::lock_guard guard(lock_);
   bool renewed = false;
   // `lend` is asked next, and raises the error.
@@ -54,12 +54,12 @@ bool Heap::renew_loan(Address address, const Request& request) noexcept {
   return renewed;
 }
 
-void Heap::withdraw_loan(Address address) noexcept {
+void Heap::withdraw_block(Address address) noexcept {
   const std::lock_guard guard(lock_);
   if (Block* block = find_live(address)) loans_->retire(*block, /*stream_exists=*/false);
 }
 
-void Heap::end_loan(Address address, Ending ending) noexcept {
+void Heap::release_block(Address address, Release ending) noexcept {
   const std::lock_guard guard(lock_);
   if (Loans* open = loans()) ignoring_errors([&] { open->end(address, ending); });
 }

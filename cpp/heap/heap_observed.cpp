@@ -1,16 +1,16 @@
 // Allocating and freeing while someone looks on.
 
 #include "heap/heap.hpp"
-#include "observe/events.hpp"
+#include "record/events.hpp"
 
 namespace gpuheap {
 
 Address Heap::allocate_observed(const Request& request) {
   const StackId stack = journal::stack_if_wanted();
-  Inspector* inspecting = request.nbytes > 0 ? inspector(driver_) : nullptr;
-  const Address lent = inspecting != nullptr ? allocate_inspected(*inspecting, request) : 0;
+  AllocationHook* hook = request.nbytes > 0 ? allocation_hook(driver_) : nullptr;
+  const Address lent = hook != nullptr ? allocate_inspected(*hook, request) : 0;
   // The caller asks again with more effort, and that may be enough for a loan.
-  if (inspecting != nullptr && lent == 0 && request.effort == Effort::Reuse) return 0;
+  if (hook != nullptr && lent == 0 && request.effort == Effort::Reuse) return 0;
   std::optional<LateWaiting> waiting(std::in_place);
   Lock lock(lock_, std::try_to_lock);
   if (!lock.owns_lock()) {
@@ -28,8 +28,7 @@ Address Heap::allocate_observed(const Request& request) {
   }
   lock.unlock();
   waiting.reset();
-  if (inspecting != nullptr && lent == 0)
-    inspecting->passed_over({address, address + request.nbytes});
+  if (hook != nullptr && lent == 0) hook->passed_over({address, address + request.nbytes});
   if (subscribed()) {
     publish({Event::Kind::Alloc, address, request.nbytes, driver_.device(), request.stream.handle,
              name_of(request.library)});
@@ -45,7 +44,7 @@ FreedBlock Heap::free_observed(Address address, bool stream_exists) {
   Block* block = find_live(address);
   if (block == nullptr || block->leaving) {
     lock.unlock();
-    if (Inspector* inspecting = inspector(driver_)) inspecting->refused_free(address, this);
+    if (AllocationHook* hook = allocation_hook(driver_)) hook->refused_free(address, this);
     return {};
   }
   if (subscribed() && !retired_) {
@@ -66,7 +65,7 @@ FreedBlock Heap::free_observed(Address address, bool stream_exists) {
   const FreedBlock freed{block->requested, stream_of(*block)};
   const bool captured = loans_->retire(*block, stream_exists);
   lock.unlock();
-  inspector(driver_)->freed(*this, {address, address + freed.requested}, captured);
+  allocation_hook(driver_)->freed(*this, {address, address + freed.requested}, captured);
   return freed;
 }
 

@@ -162,7 +162,7 @@ void Heap::release_idle_memory(Lock& lock) {
 
 void Heap::trim() {
   HostFunction::forbid("trim a heap");
-  if (Inspector* inspecting = inspector(driver_)) inspecting->yield(*this);
+  if (AllocationHook* hook = allocation_hook(driver_)) hook->yield(*this);
   Lock lock(lock_);
   wait_for_freed_blocks(lock);
   release_idle_memory(lock);
@@ -255,8 +255,8 @@ bool Heap::streams_are_done(Epoch goal) {
 }
 
 bool Heap::try_close() {
-  Inspector* inspecting = inspector(driver_);
-  if (inspecting != nullptr && !inspecting->let_go(*this, /*may_wait=*/false)) return false;
+  AllocationHook* hook = allocation_hook(driver_);
+  if (hook != nullptr && !hook->let_go(*this, /*may_wait=*/false)) return false;
   Lock lock(lock_);
   if (allocator_ == nullptr) return true;
   abandoned_at_ = std::min(abandoned_at_, allocator_->timeline.now());
@@ -290,8 +290,8 @@ void Heap::close() {
   for (Backoff backoff; inspected_allocations_ > 0;) pause(lock, backoff);
   wait_for_users(lock);
   // As late as can be, since it forgets the blocks even if the closing is refused.
-  if (Inspector* inspecting = inspector(driver_); inspecting && may_release(stitching_, driver_)) {
-    unlocked(lock, [&] { inspecting->let_go(*this, /*may_wait=*/true); });
+  if (AllocationHook* hook = allocation_hook(driver_); hook && may_release(stitching_, driver_)) {
+    unlocked(lock, [&] { hook->let_go(*this, /*may_wait=*/true); });
   }
   // A claim that ended meanwhile may have queued work after that wait began.
   if (was_claimed && claims_ == 0) wait_for_users(lock);

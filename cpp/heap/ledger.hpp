@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "heap/request.hpp"
-#include "observe/journal.hpp"
+#include "record/journal.hpp"
 
 namespace gpuheap {
 

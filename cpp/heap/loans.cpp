@@ -17,20 +17,20 @@ std::size_t guarded_alignment(const Request& request, const Driver& driver) {
   return on_host ? std::min(kWidestLoad, alignment_of(request.nbytes)) : kWidestLoad;
 }
 
-Loan in_slot(Span slot, const Request& request, Housing housing, const Driver& driver) {
+Layout in_slot(Span slot, const Request& request, GuardMode guard_mode, const Driver& driver) {
   const Address begin =
-      housing == Housing::GuardBefore
+      guard_mode == GuardMode::GuardBefore
           ? slot.begin
           : round_down(slot.end - request.nbytes, guarded_alignment(request, driver));
   const Span span{begin, begin + request.nbytes};
   const Span room{std::max(span.begin - kRedZone, slot.begin),
                   std::min(span.end + kRedZone, slot.end)};
-  return {span, room, housing, slot.size()};
+  return {span, room, guard_mode, slot.size()};
 }
 
 }  // namespace
 
-std::optional<Loan> Loans::lend(const Request& request, Housing housing, Address outside) {
+std::optional<Layout> Loans::lend(const Request& request, GuardMode guard_mode, Address outside) {
   const auto [lane, graph] = allocator_.timeline.target(request.stream, request.library);
   const std::size_t lead = std::max(kRedZone, request.alignment);
   const std::size_t padded = block_size(lead + request.nbytes + kRedZone, request.alignment);
@@ -42,25 +42,25 @@ std::optional<Loan> Loans::lend(const Request& request, Housing housing, Address
   ++lane->references;  // Or the search could retire it.
   const Rollback let_go([&, lane = lane] { --lane->references; });
   Request search = request;
-  if (housing != Housing::RedZones) search.alignment = kMinAlignment;
+  if (guard_mode != GuardMode::RedZones) search.alignment = kMinAlignment;
   Block* block = allocator_.create_block(search, allocator_.timeline.device_lane(),
-                                         housing == Housing::RedZones ? padded : kMinAlignment,
+                                         guard_mode == GuardMode::RedZones ? padded : kMinAlignment,
                                          /*graph=*/nullptr);
   if (block == nullptr) return std::nullopt;
   drop_lanes(*block);
   Rollback destroy([&] { allocator_.destroy_block(*block); });
 
   Entry entry{.block = block};
-  if (housing == Housing::RedZones) {
+  if (guard_mode == GuardMode::RedZones) {
     const Address begin = block->place.address;
     entry.loan = {{begin + lead, begin + lead + request.nbytes}, {begin, begin + padded}};
     entry.loan.footprint = padded;
-  } else if (housing == Housing::Outside) {
+  } else if (guard_mode == GuardMode::Outside) {
     entry.loan = {
-        {outside, outside + request.nbytes}, {outside, outside + request.nbytes}, housing};
+        {outside, outside + request.nbytes}, {outside, outside + request.nbytes}, guard_mode};
   } else if (const std::optional<Span> slot = slots_.take(request)) {
     entry.slot = *slot;
-    entry.loan = in_slot(*slot, request, housing, allocator_.driver);
+    entry.loan = in_slot(*slot, request, guard_mode, allocator_.driver);
   } else {
     return std::nullopt;
   }
@@ -102,14 +102,14 @@ bool Loans::retire(Block& block, bool stream_exists) noexcept {
                              [](const Lane* lane) { return lane->kind == StreamKind::Graph; });
 }
 
-void Loans::end(Address address, Ending ending) {
+void Loans::end(Address address, Release ending) {
   const Entry* found = around(address);
   if (found == nullptr) return;
   const Entry entry = loans_.extract(found->loan.room.begin).mapped();
   blocks_.erase(entry.loan.span.begin);
   // With no way to learn when its streams are done, a slot stays as it is until the heap closes.
-  if (ending == Ending::InOrder) return free_in_order(*entry.block);
-  if (ending == Ending::Poisoned && shows_its_homes(entry)) {
+  if (ending == Release::InOrder) return free_in_order(*entry.block);
+  if (ending == Release::Poisoned && shows_its_homes(entry)) {
     for (const Span home : homes_of(entry)) poisoned_.add(home);
   }
   if (entry.slot.size() > 0) slots_.give_back(entry.slot);
@@ -136,7 +136,8 @@ void Loans::drop_lanes(Block& block) {
 
 std::vector<Span> Loans::homes_of(const Entry& entry) const {
   const Place& place = entry.block->place;
-  if (entry.loan.housing != Housing::RedZones || place.view == nullptr) return {entry.loan.room};
+  if (entry.loan.guard_mode != GuardMode::RedZones || place.view == nullptr)
+    return {entry.loan.room};
   std::vector<Span> homes;
   for (const Extent* piece = place.pieces; piece != nullptr; piece = piece->next_piece) {
     homes.push_back(piece->span);

@@ -7,23 +7,23 @@ namespace gpuheap {
 
 inline constexpr std::size_t kRedZone = 512;
 
-enum class Housing : std::uint8_t {
+enum class GuardMode : std::uint8_t {
   RedZones,
   GuardAfter,  // Red zones too, where the unmapped addresses leave room.
   GuardBefore,
   Outside,  // Memory that the inspector took from the driver itself.
 };
 
-enum class Ending : std::uint8_t {
+enum class Release : std::uint8_t {
   InOrder,   // An ordinary free.
   Idle,      // No work can touch the room any more.
   Poisoned,  // And all of it is poisoned.
 };
 
-struct Loan {
+struct Layout {
   Span span;  // The program's bytes.
   Span room;  // Those and the red zones.
-  Housing housing = Housing::RedZones;
+  GuardMode guard_mode = GuardMode::RedZones;
   std::size_t footprint = 0;
   bool poisoned = false;  // The whole room is, at the start of the loan.
 };
@@ -38,16 +38,16 @@ class Loans {
   explicit Loans(Allocator& allocator) : allocator_(allocator), slots_(allocator) {}
 
   // Empty if there is no room without a wait, or the request's stream is capturing a graph.
-  std::optional<Loan> lend(const Request& request, Housing housing, Address outside);
+  std::optional<Layout> lend(const Request& request, GuardMode guard_mode, Address outside);
   // For a request of the same size, once no work can touch the freed block. False if it does not
   // suit the request, or the stream is capturing.
   bool renew(Address address, const Request& request);
   // The program's free. Returns whether an open capture may have seen the block.
   bool retire(Block& block, bool stream_exists) noexcept;
-  void end(Address address, Ending ending);
+  void end(Address address, Release ending);
 
   struct Entry {
-    Loan loan;
+    Layout loan;
     Block* block;
     Span slot;
   };

@@ -44,7 +44,7 @@ void run_pressure_callback(const PressureCallback& callback, Heap& heap, std::si
   relieving = true;
   const Rollback done([] { relieving = false; });
   callback(heap, nbytes);
-  if (Inspector* inspecting = inspector(heap.driver())) inspecting->yield(heap);
+  if (AllocationHook* hook = allocation_hook(heap.driver())) hook->yield(heap);
 }
 
 }  // namespace gpuheap

@@ -6,8 +6,8 @@
 
 #include "base/error.hpp"
 #include "driver/fence_recorder.hpp"
-#include "driver/onlooker.hpp"
 #include "heap/environment.hpp"
+#include "record/work_observer.hpp"
 
 namespace gpuheap {
 namespace {
@@ -63,7 +63,8 @@ void destroy(Heap* heap) noexcept {
 }
 
 void destroy_stream(Driver& driver, StreamHandle stream) {
-  if (Onlooker* looking = onlooker(kind_of(driver))) looking->will_destroy({&driver, stream});
+  if (WorkObserver* observer = work_observer(kind_of(driver)))
+    observer->will_destroy({&driver, stream});
   {
     const std::lock_guard guard(registry.lock);
     for (Heap* heap : registry.heaps) heap->forget_stream(driver, stream);

@@ -3,7 +3,7 @@
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
 #include "driver/known_captures.hpp"
-#include "driver/onlooker.hpp"
+#include "record/work_observer.hpp"
 
 namespace gpuheap {
 namespace {
@@ -14,35 +14,35 @@ Address number_of(const Fence& event) {
 }
 
 // Null in a capture too, where events order nothing but the graph.
-Onlooker* onlooker_of(Driver& device, StreamHandle stream) {
-  Onlooker* looking = onlooker(kind_of(device));
-  return looking != nullptr && device.capture_id(stream) == kNoCapture ? looking : nullptr;
+WorkObserver* observer_of(Driver& device, StreamHandle stream) {
+  WorkObserver* observer = work_observer(kind_of(device));
+  return observer != nullptr && device.capture_id(stream) == kNoCapture ? observer : nullptr;
 }
 
 void tell_of_done(Driver& device, Address event) {
-  if (Onlooker* looking = onlooker(kind_of(device))) looking->saw_done(event);
+  if (WorkObserver* observer = work_observer(kind_of(device))) observer->saw_done(event);
 }
 
 }  // namespace
 
 std::shared_ptr<Fence> record_event(Driver& device, StreamHandle stream) {
   std::shared_ptr<Fence> event = device.mark(stream);
-  if (Onlooker* looking = onlooker_of(device, stream)) {
-    looking->recorded(number_of(*event), {&device, stream});
+  if (WorkObserver* observer = observer_of(device, stream)) {
+    observer->recorded(number_of(*event), {&device, stream});
   }
   return event;
 }
 
 void wait_for_event(Driver& device, StreamHandle stream, const std::shared_ptr<Fence>& event) {
   device.wait_for(stream, event);
-  if (Onlooker* looking = onlooker_of(device, stream)) {
-    looking->waits_for(number_of(*event), {&device, stream});
+  if (WorkObserver* observer = observer_of(device, stream)) {
+    observer->waits_for(number_of(*event), {&device, stream});
   }
 }
 
 void synchronize(Driver& device, StreamHandle stream) {
-  if (Onlooker* looking = onlooker_of(device, stream)) {
-    looking->recorded(this_threads_event(), {&device, stream});
+  if (WorkObserver* observer = observer_of(device, stream)) {
+    observer->recorded(this_threads_event(), {&device, stream});
   }
   device.synchronize(stream);
   tell_of_done(device, this_threads_event());
@@ -75,8 +75,8 @@ void order_after_device(Driver& device, StreamHandle stream) {
   const Waiting waiting;
   const std::shared_ptr<Fence> fence = device.captures().fence_device();
   if (fence == nullptr) throw Error("The device cannot be waited for during a capture.");
-  if (Onlooker* looking = onlooker(kind_of(device))) {
-    looking->recorded(number_of(*fence), {&device, kEveryStream});
+  if (WorkObserver* observer = work_observer(kind_of(device))) {
+    observer->recorded(number_of(*fence), {&device, kEveryStream});
   }
   wait_for_event(device, stream, fence);
 }

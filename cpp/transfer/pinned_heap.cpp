@@ -5,7 +5,7 @@
 #include "base/error.hpp"
 #include "driver/fence_recorder.hpp"
 #include "driver/known_captures.hpp"
-#include "observe/events.hpp"
+#include "record/events.hpp"
 
 namespace gpuheap {
 namespace {

@@ -14,8 +14,8 @@ std::string describe(Span block, const char* what) {
          format_address(block.begin);
 }
 
-Inspector* inspector_of(Driver* device) {
-  return inspector(device != nullptr ? *device : current_device(default_driver()));
+AllocationHook* hook_of(Driver* device) {
+  return allocation_hook(device != nullptr ? *device : current_device(default_driver()));
 }
 
 [[noreturn]] void refuse_free(Address address, const Location& found) {
@@ -49,7 +49,7 @@ void free_pointer(Address address, const StreamRef& stream) {
   if (found.kind == Kind::Elsewhere && heaps_were_inherited()) return;
   if (found.kind != Kind::Block || found.span.begin != address ||
       found.library != Library::Pointers) {
-    if (Inspector* inspecting = inspector_of(device)) inspecting->refused_free(address, nullptr);
+    if (AllocationHook* hook = hook_of(device)) hook->refused_free(address, nullptr);
     refuse_free(address, found);
   }
   heap->used_on(address, stream);
@@ -60,8 +60,8 @@ Driver& device_of(Address address, std::size_t nbytes) {
   const auto [found, device, heap] = locate_in_any_heap(address);
   const bool overruns = address > found.span.end || nbytes > found.span.end - address;
   if (found.kind == Kind::Unused || (found.kind == Kind::Block && overruns)) {
-    if (Inspector* inspecting = inspector(*device)) {
-      inspecting->refused_access({address, address + std::min(nbytes, kUnlimited)});
+    if (AllocationHook* hook = allocation_hook(*device)) {
+      hook->refused_access({address, address + std::min(nbytes, kUnlimited)});
     }
   }
   if (found.kind == Kind::Block || found.kind == Kind::PrivatePages) {

@@ -1,8 +1,8 @@
 #include "transfer/transfers.hpp"
 
 #include "base/error.hpp"
-#include "driver/onlooker.hpp"
-#include "observe/events.hpp"
+#include "record/events.hpp"
+#include "record/work_observer.hpp"
 #include "transfer/pinned_heap.hpp"
 #include "transfer/pointers.hpp"
 #include "transfer/staging.hpp"

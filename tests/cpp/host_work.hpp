@@ -3,7 +3,7 @@
 #include <future>
 
 #include "base/error.hpp"
-#include "driver/onlooker.hpp"
+#include "record/work_observer.hpp"
 #include "stream_work.hpp"
 
 namespace gpuheap::testing {

@@ -7,8 +7,8 @@
 #include <random>
 
 #include "base/error.hpp"
-#include "driver/onlooker.hpp"
 #include "heap/registry.hpp"
+#include "record/work_observer.hpp"
 #include "stream_work.hpp"
 #include "transfer/ordering.hpp"
 
@@ -180,7 +180,8 @@ class Stress::Worker {
 
   // As another library does: the heap is not told, and a checker is.
   void destroy(StreamHandle stream) {
-    if (Onlooker* looking = onlooker(kind_of(driver_))) looking->will_destroy({&driver_, stream});
+    if (WorkObserver* observer = work_observer(kind_of(driver_)))
+      observer->will_destroy({&driver_, stream});
     driver_.destroy_stream(stream);
   }
 

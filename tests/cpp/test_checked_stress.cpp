@@ -37,8 +37,9 @@ check::Checker& start_checker(DriverKind kind, const check::Options& options) {
   static std::atomic<check::Checker*> latest;
 
   latest = &all.emplace_back(kind, options, kind == DriverKind::Host ? at_once : queuing);
-  set_onlookers([](DriverKind /*kind*/) -> Onlooker* { return &latest.load()->watcher(); });
-  set_inspectors([](const Driver& /*driver*/) -> Inspector* { return latest; });
+  set_work_observers(
+      [](DriverKind /*kind*/) -> WorkObserver* { return &latest.load()->watcher(); });
+  set_allocation_hooks([](const Driver& /*driver*/) -> AllocationHook* { return latest; });
   if (kind == DriverKind::Cuda) all.back().watcher().set_watching(true);
   return all.back();
 }

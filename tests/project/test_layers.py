@@ -1,37 +1,39 @@
-"""The layers of cpp/, as docs/architecture.md lists them. import-linter checks those of Python."""
+"""The layers of cpp/. import-linter checks those of Python."""
 
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-LAYERS = re.findall(
-    r"^\| `(\w+)/` \|",
-    (ROOT / "docs" / "architecture.md").read_text().split("| `cpp/` |")[1].split("\n\n")[0],
-    re.MULTILINE,
-)
+CPP = Path(__file__).parents[2] / "cpp"
+LAYERS = ["base", "driver", "record", "heap", "transfer", "check", "frontends"]
 INCLUDES = [
-    (path.parent.name, path.name, header)
-    for path in (ROOT / "cpp").glob("*/*")
+    (path.relative_to(CPP), header)
+    for path in CPP.rglob("*.?pp")
     for header in re.findall(r'^#\s*include\s*["<](.*)[">]', path.read_text(), re.MULTILINE)
 ]
 
 
+def includers_outside(folders, pattern):
+    includers = {path for path, header in INCLUDES if re.fullmatch(pattern, header)}
+    assert includers
+    return [path for path in includers if not any(map(path.is_relative_to, folders))]
+
+
 def test_every_folder_is_a_layer():
-    assert sorted(LAYERS) == sorted(folder.name for folder in (ROOT / "cpp").iterdir())
+    assert sorted(LAYERS) == sorted(folder.name for folder in CPP.iterdir())
 
 
 def test_no_layer_includes_a_later_one():
     upward = [
-        (layer, file, header)
-        for layer, file, header in INCLUDES
-        if header.split("/")[0] in [*LAYERS[LAYERS.index(layer) + 1 :], ".."]
+        (path, header)
+        for path, header in INCLUDES
+        if header.split("/")[0] in [*LAYERS[LAYERS.index(path.parts[0]) + 1 :], ".."]
     ]
     assert upward == []
 
 
-def test_only_the_driver_knows_cuda_and_only_the_bindings_know_python():
-    def layers_that_include(pattern):
-        return {layer for layer, _, header in INCLUDES if re.fullmatch(pattern, header)}
+def test_only_the_driver_and_the_checker_know_cuda():
+    assert includers_outside(["driver", "check"], r"cuda\.h|driver/cuda[_/].*") == []
 
-    assert layers_that_include(r"cu(da|pti).*\.h|driver/cuda_(api|driver)\.hpp") == {"driver"}
-    assert layers_that_include(r"nanobind/.*|Python\.h") == {"bindings"}
+
+def test_only_the_bindings_know_python():
+    assert includers_outside(["frontends/python"], r"nanobind/.*|Python\.h") == []

@@ -55,7 +55,7 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
 
 
 class Hooks:
-    """What cpp/bindings/cupy.cpp needs of CuPy."""
+    """What cpp/frontends/python/cupy.cpp needs of CuPy."""
 
     memory_type = memory.UnownedMemory
     pointer_type = memory.MemoryPointer

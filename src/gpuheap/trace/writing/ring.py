@@ -1,4 +1,4 @@
-"""The writer's end of a ring of rows. cpp/observe/ring.hpp has the job's."""
+"""The writer's end of a ring of rows. cpp/record/ring.hpp has the job's."""
 
 import ctypes
 import mmap

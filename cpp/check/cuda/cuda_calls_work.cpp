@@ -1,0 +1,248 @@
+// The calls that queue work: launches, copies and fills.
+
+#include <cstring>
+#include <utility>
+
+#include "check/cuda/cuda_calls.hpp"
+#include "check/cuda/cuda_inquiries.hpp"
+#include "driver/cuda_api.hpp"
+
+namespace gpuheap {
+namespace {
+
+using Call = const CudaCall&;
+using Kind = Work::Kind;
+
+// From a call's start to its end.
+struct Pending {
+  std::optional<Work> work;
+  std::vector<Word> words;
+};
+thread_local Pending pending;
+
+// `describe` runs at the start of the call only.
+template <class Describe>
+void tell(Call call, StreamHandle stream, Describe describe) {
+  if (!call.over) {
+    pending.work.reset();
+    pending.words.clear();
+    Work work{.queue = call.queue(stream)};
+    work.capture = work.queue.device->capture_id(work.queue.stream);
+    describe(work);
+    work.words = pending.words;
+    call.observer.before(pending.work.emplace(work));
+    return;
+  }
+  const std::optional<Work> work = std::exchange(pending.work, std::nullopt);
+  if (!work) return;  // The watch began in the middle of the call.
+  for (const Word& word : pending.words) {
+    if (std::memcmp(word.place, &word.value, sizeof word.value) == 0) continue;
+    std::memcpy(word.place, &word.value, sizeof word.value);
+  }
+  call.observer.after(*work, call.succeeded);
+}
+
+// Launches.
+
+void scan(char* argument, KernelFacts::Parameter parameter) {
+  // Room for a few pointers, or for one array with its shape, and for no unused slots.
+  constexpr std::size_t kLargestPlain = 64;
+  constexpr Address kLowestPointer = Address{1} << 32;
+  constexpr Address kHighestPointer = Address{1} << 57;
+  const std::size_t first = round_up(parameter.offset, sizeof(Address)) - parameter.offset;
+  for (std::size_t at = first; at + sizeof(Address) <= parameter.size; at += sizeof(Address)) {
+    Address value = 0;
+    std::memcpy(&value, argument + at, sizeof value);
+    if (value < kLowestPointer || value >= kHighestPointer) continue;
+    const auto slot = static_cast<std::uint16_t>((parameter.offset + at) / sizeof(Address));
+    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain,
+                             parameter.size == sizeof value, slot});
+  }
+}
+
+// cuBLAS passes all its arguments in one buffer, which `extra` names.
+std::span<char> packed_arguments(void** extra) {
+  char* buffer = nullptr;
+  std::size_t size = 0;
+  for (; extra != nullptr && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<char*>(extra[1]);
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<std::size_t*>(extra[1]);
+  }
+  return {buffer, buffer != nullptr ? size : 0};
+}
+
+void launch(Call call, Address handle, StreamHandle stream, void** arguments, void** extra) {
+  tell(call, stream, [&](Work& work) {
+    const std::shared_ptr<const KernelFacts> kernel = describe_kernel(handle, call.symbol);
+    work.kind = Kind::Kernel;
+    work.name = kernel->name;
+    const std::span<char> packed = packed_arguments(extra);
+    for (std::size_t index = 0; const auto [offset, size] : kernel->parameters) {
+      if (arguments != nullptr) {
+        scan(static_cast<char*>(arguments[index++]), {offset, size});
+      } else if (offset < packed.size()) {
+        scan(&packed[offset], {offset, std::min(size, packed.size() - offset)});
+      }
+    }
+  });
+}
+
+// The seven numbers of its shape take four places.
+template <bool kHasExtra>
+void launch_plainly(Call call) {
+  launch(call, call.argument(0), call.argument(5), call.argument<void**>(6),
+         kHasExtra ? call.argument<void**>(7) : nullptr);
+}
+
+void launch_with_configuration(Call call) {
+  const auto* configuration = call.argument<const CUlaunchConfig*>(0);
+  if (configuration == nullptr) return;
+  launch(call, call.argument(1), address_of(configuration->hStream), call.argument<void**>(2),
+         call.argument<void**>(3));
+}
+
+void launch_graph(Call call) {
+  tell(call, call.argument(1), [&](Work& work) {
+    work.kind = Kind::Graph;
+    work.graph = call.argument(0);
+  });
+}
+
+// Copies and fills. A call that takes a stream has it last.
+
+constexpr std::size_t kNoStream = 0;
+
+template <std::size_t kStream>
+StreamHandle stream_of(Call call) {
+  return kStream == kNoStream ? kDefaultStream : call.argument(kStream);
+}
+
+// With one address space, any of the calls can copy in any direction.
+void describe_copy(Work& work, bool has_stream) {
+  using enum KnownMemory::Kind;
+  const KnownMemory::Kind to = work.queue.device->identify(work.to.address).kind;
+  const KnownMemory::Kind from = work.queue.device->identify(work.from.address).kind;
+  const auto on_host = [](KnownMemory::Kind kind) { return kind == Unknown || kind == Pinned; };
+  work.kind = Kind::Copy;
+  if (on_host(to) == on_host(from)) return;
+  work.kind = on_host(to) ? Kind::Download : Kind::Upload;
+  const bool pageable = (on_host(to) ? to : from) == Unknown;
+  work.pageable = pageable && has_stream;
+  if (work.kind == Kind::Download) {
+    work.waits = pageable || !has_stream;
+  } else {
+    // A small upload of pageable memory is staged and returns at once, even in its blocking form.
+    work.waits = !has_stream && (!pageable || work.to.size() > kLargestInlineUpload);
+  }
+}
+
+template <std::size_t kFrom, std::size_t kCount, std::size_t kStream>
+void copy_bytes(Call call) {
+  tell(call, stream_of<kStream>(call), [&](Work& work) {
+    work.to = {call.argument(0), call.argument(kCount)};
+    work.from = {call.argument(kFrom), call.argument(kCount)};
+    describe_copy(work, kStream != kNoStream);
+  });
+}
+
+template <std::size_t kStream>
+void copy_rows(Call call) {
+  tell(call, stream_of<kStream>(call), [&](Work& work) {
+    const auto* copy = call.argument<const CUDA_MEMCPY2D*>(0);
+    if (copy == nullptr || copy->dstMemoryType == CU_MEMORYTYPE_ARRAY ||
+        copy->srcMemoryType == CU_MEMORYTYPE_ARRAY) {
+      return;
+    }
+    const auto rows = [&](CUmemorytype type, const void* host, Address device, std::size_t column,
+                          std::size_t row, std::size_t pitch) {
+      const Address base = type == CU_MEMORYTYPE_HOST ? address_of(host) : device;
+      return Rows{base + (row * pitch) + column, copy->WidthInBytes, copy->Height, pitch};
+    };
+    work.to = rows(copy->dstMemoryType, copy->dstHost, copy->dstDevice, copy->dstXInBytes,
+                   copy->dstY, copy->dstPitch);
+    work.from = rows(copy->srcMemoryType, copy->srcHost, copy->srcDevice, copy->srcXInBytes,
+                     copy->srcY, copy->srcPitch);
+    describe_copy(work, kStream != kNoStream);
+  });
+}
+
+template <std::size_t kElement, std::size_t kStream>
+void fill_bytes(Call call) {
+  tell(call, stream_of<kStream>(call), [&](Work& work) {
+    work.kind = Kind::Fill;
+    work.to = {call.argument(0), call.argument(2) * kElement};
+  });
+}
+
+template <std::size_t kElement, std::size_t kStream>
+void fill_rows(Call call) {
+  tell(call, stream_of<kStream>(call), [&](Work& work) {
+    work.kind = Kind::Fill;
+    work.to = {call.argument(0), call.argument(3) * kElement, call.argument(4), call.argument(1)};
+  });
+}
+
+// Its blocks are not looked for, but its stream has work that a fence must cover.
+template <std::size_t kStream>
+void unknown_work(Call call) {
+  tell(call, stream_of<kStream>(call), [](Work& /*work*/) {});
+}
+
+// Likewise, but these take their stream first.
+void access_word(Call call) {
+  tell(call, call.argument(0), [](Work& /*work*/) {});
+}
+
+}  // namespace
+
+const CallTable kCallsThatQueueWork{
+    {"cuLaunchKernel", launch_plainly<true>},
+    {"cuLaunchCooperativeKernel", launch_plainly<false>},
+    {"cuLaunchKernelEx", launch_with_configuration},
+    {"cuGraphLaunch", launch_graph},
+    {"cuMemcpy", copy_bytes<1, 2, kNoStream>},
+    {"cuMemcpyHtoD_v2", copy_bytes<1, 2, kNoStream>},
+    {"cuMemcpyDtoH_v2", copy_bytes<1, 2, kNoStream>},
+    {"cuMemcpyDtoD_v2", copy_bytes<1, 2, kNoStream>},
+    {"cuMemcpyPeer", copy_bytes<2, 4, kNoStream>},
+    {"cuMemcpyAsync", copy_bytes<1, 2, 3>},
+    {"cuMemcpyHtoDAsync_v2", copy_bytes<1, 2, 3>},
+    {"cuMemcpyDtoHAsync_v2", copy_bytes<1, 2, 3>},
+    {"cuMemcpyDtoDAsync_v2", copy_bytes<1, 2, 3>},
+    {"cuMemcpyPeerAsync", copy_bytes<2, 4, 5>},
+    {"cuMemcpy2D_v2", copy_rows<kNoStream>},
+    {"cuMemcpy2DUnaligned_v2", copy_rows<kNoStream>},
+    {"cuMemcpy2DAsync_v2", copy_rows<1>},
+    {"cuMemsetD8_v2", fill_bytes<1, kNoStream>},
+    {"cuMemsetD16_v2", fill_bytes<2, kNoStream>},
+    {"cuMemsetD32_v2", fill_bytes<4, kNoStream>},
+    {"cuMemsetD8Async", fill_bytes<1, 3>},
+    {"cuMemsetD16Async", fill_bytes<2, 3>},
+    {"cuMemsetD32Async", fill_bytes<4, 3>},
+    {"cuMemsetD2D8_v2", fill_rows<1, kNoStream>},
+    {"cuMemsetD2D16_v2", fill_rows<2, kNoStream>},
+    {"cuMemsetD2D32_v2", fill_rows<4, kNoStream>},
+    {"cuMemsetD2D8Async", fill_rows<1, 5>},
+    {"cuMemsetD2D16Async", fill_rows<2, 5>},
+    {"cuMemsetD2D32Async", fill_rows<4, 5>},
+    {"cuMemcpy3D_v2", unknown_work<kNoStream>},
+    {"cuMemcpy3DPeer", unknown_work<kNoStream>},
+    {"cuMemcpy3DAsync_v2", unknown_work<1>},
+    {"cuMemcpy3DPeerAsync", unknown_work<1>},
+    {"cuMemcpyAtoD_v2", unknown_work<kNoStream>},
+    {"cuMemcpyDtoA_v2", unknown_work<kNoStream>},
+    {"cuMemcpyBatchAsync", unknown_work<8>},
+    {"cuMemcpyBatchAsync_v2", unknown_work<7>},
+    {"cuMemcpy3DBatchAsync", unknown_work<4>},
+    {"cuMemcpy3DBatchAsync_v2", unknown_work<3>},
+    {"cuMemcpyWithAttributesAsync", unknown_work<4>},
+    {"cuMemcpy3DWithAttributesAsync", unknown_work<2>},
+    {"cuMemBatchDecompressAsync", unknown_work<4>},
+    {"cuStreamWriteValue32_v2", access_word},
+    {"cuStreamWriteValue64_v2", access_word},
+    {"cuStreamWaitValue32_v2", access_word},
+    {"cuStreamWaitValue64_v2", access_word},
+    {"cuStreamBatchMemOp_v2", access_word},
+};
+
+}  // namespace gpuheap

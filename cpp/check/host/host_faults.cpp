@@ -1,0 +1,61 @@
+#include "check/host/host_faults.hpp"
+
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <csignal>
+
+#include "check/session.hpp"
+
+namespace gpuheap::check {
+namespace {
+
+struct sigaction earlier_handler{};
+
+std::optional<bool> was_write([[maybe_unused]] void* context) {
+#ifdef __x86_64__
+  constexpr greg_t kWriteBit = 2;
+  return (static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_ERR] & kWriteBit) != 0;
+#else
+  return std::nullopt;
+#endif
+}
+
+// It allocates and locks, which is safe for a guard: the fault is then in the program's own access.
+void on_fault(int signal, siginfo_t* fault, void* context) {
+  const bool was_sent = fault->si_code <= 0;
+  const bool in_own_calls = work_observer(DriverKind::Host) == nullptr;
+  if (!was_sent && !in_own_calls &&
+      checker(DriverKind::Host)->touched_guard(address_of(fault->si_addr), was_write(context))) {
+    return;
+  }
+  // Once only, since that handler may pass the signal back to this one.
+  const struct sigaction next = std::exchange(earlier_handler, {});
+  sigaction(signal, &next, nullptr);
+  if (was_sent) raise(signal);
+}
+
+}  // namespace
+
+void catch_host_faults() {
+  struct sigaction ours{};
+  ours.sa_sigaction = on_fault;
+  // Not on the alternate stack, which is small. An overflow of the real one then kills at once.
+  ours.sa_flags = SA_SIGINFO;
+  struct sigaction before{};
+  sigaction(SIGSEGV, &ours, &before);
+  if (before.sa_sigaction != on_fault) earlier_handler = before;
+}
+
+bool open_guard(Address address) {
+  return mprotect(pointer_to(round_down(address, kGranule)), kGranule, PROT_READ | PROT_WRITE) == 0;
+}
+
+void close_guards(Span guarded_pages) {
+  for (const Address guard : {guarded_pages.begin - kGranule, guarded_pages.end}) {
+    madvise(pointer_to(guard), kGranule, MADV_DONTNEED);
+    mprotect(pointer_to(guard), kGranule, PROT_NONE);
+  }
+}
+
+}  // namespace gpuheap::check

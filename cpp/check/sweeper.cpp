@@ -1,0 +1,77 @@
+#include "check/sweeper.hpp"
+
+#include <atomic>
+
+#include "driver/cuda_driver.hpp"
+
+namespace gpuheap {
+namespace {
+
+class HostSweeper final : public Sweeper {
+ public:
+  explicit HostSweeper(Driver& driver) : driver_(driver) {}
+
+  void queue(const sweep::Sweep& sweep, StreamHandle stream) override {
+    run_on(stream, [sweep] { sweep::run_here(sweep); });
+  }
+  void queue_aside(const sweep::Sweep& sweep) override { sweep::run_here(sweep); }
+  std::unique_ptr<Fence> fence_aside() override { return nullptr; }
+  void queue_store(Address word, std::uint32_t value, StreamHandle stream) override {
+    run_on(stream,
+           [=] { std::atomic_ref(*static_cast<std::uint32_t*>(pointer_to(word))) = value; });
+  }
+
+ private:
+  // At once if that is the same, since the program's next line may write to the memory itself.
+  void run_on(StreamHandle stream, std::function<void()> work) {
+    if (driver_.idle(stream)) return work();
+    driver_.call(stream, std::move(work));
+  }
+
+  Driver& driver_;
+};
+
+class CudaSweeper final : public Sweeper {
+ public:
+  CudaSweeper(Driver& driver, CUcontext context, CUfunction kernel)
+      : driver_(driver), context_(context), kernel_(kernel), aside_(driver.create_stream()) {}
+
+  void queue(const sweep::Sweep& sweep, StreamHandle stream) override {
+    constexpr unsigned kThreads = 256;
+    const CudaScope scope(context_);
+    void* argument = const_cast<sweep::Sweep*>(&sweep);
+    check(
+        launch_(kernel_, sweep.tiles, 1, 1, kThreads, 1, 1, 0, native(stream), &argument, nullptr),
+        "cuLaunchKernel");
+  }
+  void queue_aside(const sweep::Sweep& sweep) override { queue(sweep, aside_); }
+  std::unique_ptr<Fence> fence_aside() override { return driver_.fence(aside_); }
+  void queue_store(Address word, std::uint32_t value, StreamHandle stream) override {
+    const CudaScope scope(context_);
+    check(store_(native(stream), word, value, 0), "cuStreamWriteValue32");
+  }
+
+ private:
+  Driver& driver_;
+  CUcontext context_;
+  CUfunction kernel_;
+  StreamHandle aside_;
+  // Every driver for CUDA 12 has both.
+  decltype(&cuLaunchKernel) launch_ =
+      reinterpret_cast<decltype(launch_)>(optional_cuda_call("cuLaunchKernel"));
+  decltype(&cuStreamWriteValue32) store_ =
+      reinterpret_cast<decltype(store_)>(optional_cuda_call("cuStreamWriteValue32_v2"));
+};
+
+}  // namespace
+
+std::unique_ptr<Sweeper> host_sweeper(Driver& driver) {
+  return std::make_unique<HostSweeper>(driver);
+}
+
+std::unique_ptr<Sweeper> cuda_sweeper(Driver& driver, Address context, Address kernel) {
+  return std::make_unique<CudaSweeper>(driver, static_cast<CUcontext>(pointer_to(context)),
+                                       static_cast<CUfunction>(pointer_to(kernel)));
+}
+
+}  // namespace gpuheap

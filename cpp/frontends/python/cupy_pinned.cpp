@@ -1,0 +1,55 @@
+// CuPy's allocator of pinned memory.
+
+#include "frontends/python/libraries.hpp"
+#include "heap/library_contexts.hpp"
+#include "transfer/pinned_heap.hpp"
+
+namespace gpuheap::bindings {
+namespace {
+
+PinnedHeap& heap() { return pinned_heap(DriverKind::Cuda); }
+
+// What CuPy expects of a `PinnedMemory`.
+struct CuPyPinnedMemory {
+  explicit CuPyPinnedMemory(std::size_t nbytes)
+      : ptr(heap().try_allocate(nbytes, nullptr, Library::CuPy)), size(nbytes) {}
+  CuPyPinnedMemory(const CuPyPinnedMemory&) = delete;
+  CuPyPinnedMemory& operator=(const CuPyPinnedMemory&) = delete;
+  ~CuPyPinnedMemory() { heap().free(ptr); }
+
+  Address ptr;
+  std::size_t size;
+};
+
+struct CuPyPinnedAllocator {
+  nb::object pointer_type;
+  nb::object make_error;
+  nb::object malloc_natively;
+
+  [[nodiscard]] nb::object malloc(std::size_t nbytes) const {
+    if (!serves_current_context(current_device(DriverKind::Cuda))) return malloc_natively(nbytes);
+    const nb::object memory = nb::inst_alloc(type_of<CuPyPinnedMemory>());
+    const auto* block = new (nb::inst_ptr<CuPyPinnedMemory>(memory)) CuPyPinnedMemory(nbytes);
+    nb::inst_mark_ready(memory);
+    if (block->ptr == 0 && nbytes > 0) raise_exception(make_error());
+    return pointer_type(memory, 0);
+  }
+};
+
+}  // namespace
+
+void bind_cupy_pinned(nb::module_& module) {
+  nb::class_<CuPyPinnedMemory>(module, "CuPyPinnedMemory", nb::is_weak_referenceable())
+      .def_ro("ptr", &CuPyPinnedMemory::ptr)
+      .def_ro("size", &CuPyPinnedMemory::size);
+  nb::class_<CuPyPinnedAllocator>(module, "CuPyPinnedAllocator")
+      .def(nb::init<nb::object, nb::object, nb::object>())
+      .def("malloc", &CuPyPinnedAllocator::malloc, "size"_a)
+      .def_static("trim", [] { heap().trim(Library::CuPy); })
+      .def_static("idle_bytes", [] {
+        const Stats stats = heap().stats();
+        return stats.held_bytes - stats.live_bytes;
+      });
+}
+
+}  // namespace gpuheap::bindings

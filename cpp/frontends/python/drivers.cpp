@@ -1,0 +1,131 @@
+// The driver interface, call for call: for the contract suite, `doctor`, and mapping the pages of
+// another process.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "driver/choice.hpp"
+#include "driver/host_driver.hpp"
+#include "frontends/python/bindings.hpp"
+
+namespace gpuheap::bindings {
+namespace {
+
+using MayWait = nb::call_guard<Waiting>;
+
+// Adapts a call on a span to one on an address and a size.
+template <void (Driver::*call)(Span)>
+void on_span(Driver& driver, Address at, std::size_t size) {
+  (driver.*call)({at, at + size});
+}
+
+// Each end is an address and a pitch.
+void copy_from_peer(Driver& driver, Address to, std::size_t to_pitch, Driver& peer, Address from,
+                    std::size_t from_pitch, std::size_t width, std::size_t height) {
+  driver.copy_from_peer({to, width, height, to_pitch}, peer, {from, width, height, from_pitch},
+                        kDefaultStream);
+}
+
+void bind_memory_calls(nb::class_<Driver>& driver_class) {
+  driver_class.def("free_bytes", &Driver::free_bytes)
+      .def("reserve", &Driver::reserve)
+      .def("unreserve", &on_span<&Driver::unreserve>)
+      .def("create_page", &Driver::create_page)
+      .def("release_page", &Driver::release_page)
+      .def("map",
+           [](Driver& self, Address at, const std::vector<Page>& pages) { self.map(at, pages); })
+      .def("unmap", &on_span<&Driver::unmap>)
+      .def("allow_peer", &Driver::allow_peer)
+      .def("export_page",
+           [](Driver& self, Page page) {
+             const ExportedPage exported = self.export_page(page);
+             return nb::make_tuple(exported.descriptor, exported.offset);
+           })
+      .def("import_page",
+           [](Driver& self, int descriptor, std::uint64_t offset, std::size_t size) {
+             return self.import_page({descriptor, offset, size});
+           })
+      .def("copy_from_peer", &copy_from_peer, MayWait())
+      .def("allocate_segment", &Driver::allocate_segment)
+      .def("free_segment", &on_span<&Driver::free_segment>, MayWait());
+}
+
+void bind_stream_calls(nb::class_<Driver>& driver_class) {
+  driver_class.def("create_stream", &Driver::create_stream)
+      .def("destroy_stream", &Driver::destroy_stream)
+      .def("stream_id", &Driver::stream_id)
+      .def("call",
+           [](Driver& self, StreamHandle stream, nb::handle function, const nb::list& failures) {
+             queue_callable(self, stream, function, failures);
+           })
+      .def("synchronize", &Driver::synchronize, MayWait())
+      .def("idle", &Driver::idle)
+      .def("fence", &Driver::fence)
+      .def("fence_device", &Driver::fence_device)
+      .def("capture_id", &Driver::capture_id)
+      .def("may_be_capturing", [](Driver& self) { return self.captures().any_open(); })
+      .def("watch_capture", &Driver::watch_capture);
+}
+
+// What gpuheap/adapters/captures.py needs.
+void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
+  nb::class_<DeclaredCapture>(module, "DeclaredCapture")
+      .def("end", &DeclaredCapture::end)
+      .def("drop_graph", &DeclaredCapture::drop_graph);
+  module.def("declare_capture", &declare_capture, MayWait());
+  module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
+  driver_class.def("has_graphs", [](Driver& self) { return self.captures().any_graph_alive(); });
+  driver_class.def("follow_capture", [](Driver& self, StreamHandle stream) {
+    const CaptureId id = self.capture_id(stream);
+    if (id != kNoCapture) self.captures().follow(stream, id);
+  });
+}
+
+}  // namespace
+
+void bind_drivers(nb::module_& module) {
+  nb::class_<Page>(module, "Page").def_ro("size", &Page::size).def_ro("serial", &Page::serial);
+  nb::class_<Fence>(module, "Fence")
+      .def("passed", &Fence::passed)
+      .def("wait", &Fence::wait, MayWait());
+  nb::class_<CaptureWatch>(module, "CaptureWatch")
+      .def("capturing", &CaptureWatch::capturing)
+      .def("graph_alive", &CaptureWatch::graph_alive);
+
+  nb::class_<Driver> driver_class(module, "Driver");
+  driver_class.def_prop_ro("name", &Driver::name)
+      .def_prop_ro("device", &Driver::device)
+      .def_prop_ro("device_name", [](const Driver& self) { return self.info().name; })
+      .def_prop_ro("bus_id", [](const Driver& self) { return self.info().bus_id; })
+      .def_prop_ro("total_bytes", [](const Driver& self) { return self.info().total_bytes; })
+      .def_prop_ro("virtual_memory", [](const Driver& self) { return self.info().virtual_memory; });
+  bind_memory_calls(driver_class);
+  bind_stream_calls(driver_class);
+  bind_captures(module, driver_class);
+
+  nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
+  nb::class_<HostDriver, Driver>(module, "HostDriver")
+      .def("resize", &HostDriver::resize)
+      .def("fail_call", &HostDriver::fail_call)
+      .def("lose_context_at_call", &HostDriver::lose_context_at_call)
+      .def("begin_capture",
+           [](HostDriver& self, StreamHandle stream) { self.streams().begin_capture(stream); })
+      .def("end_capture", [](HostDriver& self, StreamHandle stream) {
+        return self.streams().end_capture(stream);
+      });
+
+  module.def("open_driver", nb::overload_cast<std::string_view, int>(&open_driver),
+             nb::rv_policy::reference);
+  module.def(
+      "current_device",
+      [](std::string_view name) -> Driver& { return current_device(driver_kind(name)); },
+      nb::rv_policy::reference);
+  module.def("device_count", &device_count);
+  module.def("cuda_version", &cuda_version);
+}
+
+}  // namespace gpuheap::bindings

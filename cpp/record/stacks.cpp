@@ -1,0 +1,58 @@
+#include "record/stacks.hpp"
+
+#include <pthread.h>
+
+#include <mutex>
+
+namespace gpuheap {
+namespace {
+
+Stacks* all_stacks = new Stacks;  // Never deleted: blocks are freed until the very end.
+std::atomic<StackSource> stack_source{nullptr};
+
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { all_stacks = new Stacks; });
+
+}  // namespace
+
+StackId Stacks::find(std::uint64_t fingerprint) {
+  const std::lock_guard guard(lock_);
+  const StackId* found = by_fingerprint_.find(fingerprint);
+  return found == nullptr ? kNoStack : *found;
+}
+
+StackId Stacks::add(std::uint64_t fingerprint, StackId parent, const std::vector<Call>& calls) {
+  const std::lock_guard guard(lock_);
+  // Each run of `exec` makes new code, and so new fingerprints of the same stacks.
+  constexpr std::size_t kMostFingerprints = 1 << 18;
+  if (fingerprinted_.size() >= kMostFingerprints) {
+    by_fingerprint_ = {};
+    fingerprinted_.clear();
+  }
+  StackId stack = parent;
+  for (const Call& call : calls) {
+    const StackFrame frame{stack, &*texts_.insert(call.file).first,
+                           &*texts_.insert(call.function).first, call.line};
+    const auto [entry, added] = by_frame_.try_emplace(frame, frames_.size() + 1);
+    if (added) frames_.push_back(frame);
+    stack = entry->second;
+  }
+  by_fingerprint_.insert(fingerprint, fingerprinted_.emplace_back(stack));
+  return stack;
+}
+
+StackFrame Stacks::frame(StackId stack) {
+  const std::lock_guard guard(lock_);
+  return frames_.at(stack - 1);
+}
+
+Stacks& stacks() { return *all_stacks; }
+
+void set_stack_source(StackSource source) { stack_source = source; }
+
+StackId current_stack(bool under_foreign_lock) {
+  const StackSource source = stack_source.load(std::memory_order_relaxed);
+  return source != nullptr ? source(under_foreign_lock) : kNoStack;
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,111 @@
+#pragma once
+
+// What a program asks of a device, as the checker hears of it: from CUPTI for every library's calls
+// to CUDA, and from `transfer/` for gpuheap's own on either driver.
+
+#include <vector>
+
+#include "base/calling_thread.hpp"
+#include "driver/choice.hpp"
+
+namespace gpuheap {
+
+inline constexpr StreamHandle kEveryStream = ~StreamHandle{0};  // For events, and not for work.
+
+struct Queue {
+  Driver* device = nullptr;
+  StreamHandle stream = kDefaultStream;
+};
+
+Address this_threads_event();
+
+// Eight bytes of a kernel's arguments, which may be a pointer.
+struct Word {
+  Address value = 0;
+  void* place = nullptr;  // Null where it cannot be changed.
+  // Large arguments have padding and unused slots, which hold the pointers of earlier launches.
+  bool may_be_stale = false;
+  bool is_whole_argument = false;
+  std::uint16_t slot = 0;  // Counts words from the first argument.
+};
+
+struct Work {
+  enum class Kind : std::uint8_t {
+    Kernel,
+    Function,  // Of a host stream, where it stands in for a kernel.
+    Graph,
+    Upload,
+    Download,
+    Copy,
+    Fill,
+    Unknown,  // It may read or write anything.
+  };
+
+  Kind kind = Kind::Unknown;
+  Queue queue;
+  const std::string* name = nullptr;  // Of a kernel or function: see `lasting_name`.
+  std::span<const Word> words;
+  Address graph = 0;
+  Rows to;
+  Rows from;
+  bool waits = false;     // The call returns when the stream is done with it.
+  bool pageable = false;  // Its host side is, though the call is an asynchronous one.
+  CaptureId capture = kNoCapture;
+};
+
+// One string for each text, for the life of the process.
+const std::string* lasting_name(std::string_view text);
+
+// Its calls come with no lock of gpuheap's held, and never throw.
+class WorkObserver {
+ public:
+  virtual ~WorkObserver() = default;
+
+  // `before` may change the words in their places. The caller restores them before `after`.
+  virtual void before(const Work& work) noexcept = 0;
+  virtual void after(const Work& work, bool queued) noexcept = 0;
+
+  // An event is known by any number that is its own while it exists. A wait for a stream counts as
+  // `this_threads_event`, recorded before the wait and seen done after it.
+  virtual void recorded(Address event, Queue queue) noexcept = 0;
+  virtual void waits_for(Address event, Queue queue) noexcept = 0;
+  virtual void saw_done(Address event) noexcept = 0;
+  virtual void will_destroy(Queue queue) noexcept = 0;
+  virtual void will_queue_host_function() noexcept = 0;  // On a GPU, whose queues can fill up.
+
+  virtual void count_captures(int more) noexcept = 0;
+  // A capture, a graph and an executable graph are each known by a number. `from` is zero for one
+  // that is gone, and both are if any graph's arguments may have changed.
+  virtual void graph_made(Address graph, Address from) noexcept = 0;
+
+  virtual void driver_will_free(Address address) noexcept = 0;
+  virtual void context_lost(const std::string& error) noexcept = 0;
+  // Whether calls that are not gpuheap's own are reported from now on.
+  virtual void set_watching(bool watching) noexcept = 0;
+};
+
+using WorkObserverOf = WorkObserver* (*)(DriverKind kind);
+void set_work_observers(WorkObserverOf observer_of);
+// Null if nobody looks on, and inside an `Unwatched`.
+WorkObserver* work_observer(DriverKind kind);
+
+// Queues work by `call`, in sight of whoever looks on.
+template <class Call>
+void watched(Work work, const Call& call) {
+  WorkObserver* observer = work_observer(kind_of(*work.queue.device));
+  if (observer == nullptr) [[likely]] {
+    return call();
+  }
+  work.capture = work.queue.device->capture_id(work.queue.stream);
+  observer->before(work);
+  try {
+    const Unwatched parts;
+    call();
+  } catch (const std::exception&) {
+    observer->after(work, /*queued=*/false);
+    throw;
+  }
+  observer->after(work, /*queued=*/true);
+}
+
+}  // namespace gpuheap
