@@ -10,7 +10,7 @@ CXX_FILES = $(shell find cpp src tests benchmarks examples -name '*.cpp' -o -nam
 WITH_SITE := PYTHONPATH=$(CURDIR)/$(SITE) PYTHONUNBUFFERED=1
 
 DEMO_TRACE := benchmarks/traces/gpt2_varlen.csv.xz
-DEMO_DRIVER := from gpuheap import drivers as d; \
+DEMO_DRIVER := from gpuheap._base import drivers as d; \
   fits = not d.cuda_problem() and d.devices("cuda")[0].free_bytes > 24 << 30; \
   print("cuda" if fits else "host")
 

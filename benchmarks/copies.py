@@ -12,7 +12,7 @@ import numpy
 import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.timing import medians, nanoseconds_each
-from gpuheap.sizes import format_size
+from gpuheap._base.sizes import format_size
 
 KiB, MiB = 2**10, 2**20
 SIZES = [size * KiB for size in (4, 16, 64, 96, 128, 256, 512)]

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gpuheap.output_kinds import Kind
-from gpuheap.outputs import OutputFile, Outputs
+from gpuheap._outputs import OutputFile, Outputs
+from gpuheap._outputs.kinds import Kind
 
 
 class Figure(NamedTuple):

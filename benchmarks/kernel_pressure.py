@@ -6,8 +6,8 @@ from statistics import median
 import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.kernel_rig import HEAP_BYTES, MIXED, ROUNDS, SIZES, THREADS, TURNS, Rig
+from gpuheap._base.sizes import format_size
 from gpuheap.arenas import Arena
-from gpuheap.sizes import format_size
 
 MEAN_MIXED_BYTES = 2056
 SLOWEST = 4

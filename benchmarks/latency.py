@@ -11,8 +11,8 @@ from benchmarks.modes import workers
 from benchmarks.replays import TRACES
 from benchmarks.timing import medians, nanoseconds_each
 from gpuheap import _core
-from gpuheap.adapters.torch import build
-from gpuheap.sizes import parse_size
+from gpuheap._adapters.torch import build
+from gpuheap._base.sizes import parse_size
 from gpuheap.trace import read_events
 
 SIZES = "4KiB", "512KiB", "64MiB"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.modes import Workers, in_turn, together, workers
-from gpuheap.sizes import parse_size
+from gpuheap._base.sizes import parse_size
 
 SIZES = "4KiB", "512KiB", "64MiB"
 ROUNDS = 25

@@ -8,7 +8,7 @@ from pathlib import Path
 import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.timing import nanoseconds_each
-from gpuheap.sizes import parse_size
+from gpuheap._base.sizes import parse_size
 
 EQUAL = [129_500_000] * 40
 VARIED = [random.Random(seed).randrange(64_000_000, 256_000_000) for seed in range(16)]

@@ -12,8 +12,8 @@ from typing import BinaryIO
 import torch
 
 from benchmarks.jobs import run_pass
-from gpuheap.output_kinds import Kind
-from gpuheap.outputs import Outputs
+from gpuheap._outputs import Outputs
+from gpuheap._outputs.kinds import Kind
 
 HEADER = "op,id,bytes,stream"
 

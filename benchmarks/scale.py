@@ -12,7 +12,7 @@ import gpuheap
 from benchmarks.figures import Figure
 from benchmarks.modes import workers
 from benchmarks.timing import medians
-from gpuheap.adapters.torch import build
+from gpuheap._adapters.torch import build
 
 HERE = Path(__file__).parent
 FEWER, MORE = 100_000, 1_000_000

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.figures import Figure
 from benchmarks.modes import Workers, workers
 from benchmarks.timing import medians
-from gpuheap.sizes import parse_size
+from gpuheap._base.sizes import parse_size
 
 COUNT = 100
 MODES = ("gpuheap", "default")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy
 import pyarrow
 
-from gpuheap.frames import library_of
+from gpuheap._base.frames import library_of
 from gpuheap.trace.schema import COLUMNS, OP_NAMES, Header, Op, schema_with
 
 LEAK_BYTES = 4096

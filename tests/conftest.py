@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 @functools.cache
 def gpu_problem():
     # In another process, so that this one can still fork.
-    probe = "from gpuheap import drivers; print(drivers.cuda_problem() or '', end='')"
+    probe = "from gpuheap._base import drivers; print(drivers.cuda_problem() or '', end='')"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout
 
 

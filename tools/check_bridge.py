@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from gpuheap.adapters.torch import build, interface
+from gpuheap._adapters.torch import build, interface
 
 NEEDED = ("torch/include/c10/", "torch/include/torch/headeronly/", "torch/lib/libc10")
 NEEDED += ("torch/include/ATen/core/CachingHostAllocator.h", "torch/lib/libtorch_cpu.so")

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import gpuheap
-from gpuheap import settings
+from gpuheap._base import settings
 
 faulthandler.enable()
 faulthandler.register(signal.SIGTERM, chain=True)  # So that a time-out shows where it hung.

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the checker has seen, with no word of blame: gpuheap/checking/evidence.py reads it. Under
+// What the checker has seen, with no word of blame: gpuheap/_checking/evidence.py reads it. Under
 // `gpuheap check` it goes to a file at once, so that it outlives the process.
 
 #include "check/blocks.hpp"

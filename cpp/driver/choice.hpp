@@ -13,7 +13,8 @@ inline DriverKind kind_of(const Driver& driver) {
   return driver.name() == "cuda" ? DriverKind::Cuda : DriverKind::Host;
 }
 
-// What the program chose, else GPUHEAP_DRIVER, else "cuda" if it works. As in gpuheap/drivers.py.
+// What the program chose, else GPUHEAP_DRIVER, else "cuda" if it works. As in
+// gpuheap/_base/drivers.py.
 DriverKind default_driver();
 void choose_default_driver(std::optional<DriverKind> kind);
 

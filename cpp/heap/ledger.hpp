@@ -110,7 +110,7 @@ class Ledger {
   void set_promised(std::size_t nbytes) { promised_ = nbytes; }
 
  private:
-  // gpuheap/runlog.py reads this layout.
+  // gpuheap/_base/runlog.py reads this layout.
   struct Record {
     std::uint64_t pid = 0;
     std::uint64_t on_cuda = 0;

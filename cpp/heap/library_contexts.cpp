@@ -12,7 +12,7 @@ namespace {
 
 std::atomic<bool> user_was_told{false};
 
-// The file is the one that gpuheap/runlog.py reads. It is gone if the run has ended.
+// The file is the one that gpuheap/_base/runlog.py reads. It is gone if the run has ended.
 [[gnu::cold]] void tell_user() {
   constexpr const char* kNote =
       "The program made a CUDA context of its own current. Under it the libraries use their own "

@@ -14,7 +14,7 @@
 
 namespace gpuheap {
 
-// gpuheap/trace/writing/ring.py reads this layout. Each side's counters have a cache line to
+// gpuheap/_recording/writer/ring.py reads this layout. Each side's counters have a cache line to
 // themselves.
 struct Ring::Header {
   alignas(64) std::atomic<std::uint64_t> written;

@@ -30,7 +30,7 @@ enum class Op : std::uint8_t {
   Text = 0xFF,         // The row begins with `heap` more bytes of the text numbered `text`.
 };
 
-// gpuheap/trace/writing/ring.py reads this layout.
+// gpuheap/_recording/writer/ring.py reads this layout.
 struct Row {
   std::int64_t time_ns = 0;
   std::uint64_t block = 0;

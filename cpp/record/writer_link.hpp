@@ -1,7 +1,7 @@
 #pragma once
 
 // A job's dealings with the process that writes its trace, all through the writer's folder.
-// gpuheap/trace/writing/arrivals.py is the other side.
+// gpuheap/_recording/writer/arrivals.py is the other side.
 
 #include <chrono>
 #include <string>

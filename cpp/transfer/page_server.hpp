@@ -1,7 +1,7 @@
 #pragma once
 
-// Hands the pages of live blocks to other processes of the same user. gpuheap/sharing.py is the
-// other end. This end is native because it must answer while the program holds the GIL.
+// Hands the pages of live blocks to other processes of the same user. gpuheap/_memory/sharing.py is
+// the other end. This end is native because it must answer while the program holds the GIL.
 
 #include <poll.h>
 

@@ -2,8 +2,7 @@
 
 # ruff: noqa: F405
 
-from gpuheap import forks as forks
-from gpuheap import pressure as pressure
+from gpuheap._base import forks as forks
 from gpuheap._core import (
     Buffer,
     Event,
@@ -18,6 +17,7 @@ from gpuheap._core import (
     step,
     trim_pinned,
 )
+from gpuheap._memory import pressure as pressure
 from gpuheap.errors import Error, FallbackWarning, InvalidArgumentError, LeakError, OutOfMemoryError
 
 __version__ = "0.1.0"
@@ -58,16 +58,16 @@ __all__ = [
 
 TYPE_CHECKING = False  # typing takes longer to import than all of this.
 if TYPE_CHECKING:
-    from gpuheap.api import *  # noqa: F403
+    from gpuheap._api import *  # noqa: F403
 else:
 
     def __getattr__(name):
         if name not in (*__all__, "load_ipython_extension"):
             raise AttributeError(f"module 'gpuheap' has no attribute {name!r}")
-        from gpuheap import api
+        from gpuheap import _api
 
-        for each in api.__all__:
-            globals().setdefault(each, getattr(api, each))
+        for each in _api.__all__:
+            globals().setdefault(each, getattr(_api, each))
         # While a module has this function, Python looks up all of its names the slow way.
         globals().pop("__getattr__", None)
         return globals()[name]

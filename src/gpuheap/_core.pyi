@@ -5,7 +5,7 @@ import numpy
 from numpy.typing import NDArray
 from typing_extensions import Buffer as _HostArray
 
-from gpuheap.views import View
+from gpuheap._memory.views import View
 
 LIBRARIES: tuple[str, ...]
 

@@ -9,7 +9,7 @@ import contextlib
 import functools
 from typing import Any
 
-# kHeapHandle in gpuheap/adapters/torch/bridge/bridge.cpp
+# kHeapHandle in gpuheap/_adapters/torch/bridge/bridge.cpp
 HANDLE_PREFIX = b"\x7fgpuheap"
 
 
@@ -23,7 +23,7 @@ def prepare_torch() -> None:
     def _new_shared_cuda(*arguments: Any) -> Any:
         match arguments:
             case (_, bytes(handle), *_) if handle.startswith(HANDLE_PREFIX):
-                from gpuheap.adapters.torch.sharing import open_storage
+                from gpuheap._adapters.torch.sharing import open_storage
 
                 return open_storage(*arguments)
         return open_own(*arguments)
@@ -47,7 +47,7 @@ class _Inherited:
 def _start_child() -> _Inherited:
     # A child without gpuheap must still start. It is told the cause if it ever opens a handle.
     with contextlib.suppress(ImportError):
-        from gpuheap.adapters.import_hook import once_imported
+        from gpuheap._adapters.import_hook import once_imported
 
         once_imported("numba.cuda", _prepare_numba)
     return _Inherited()
@@ -55,6 +55,6 @@ def _start_child() -> _Inherited:
 
 def _prepare_numba() -> None:
     with contextlib.suppress(ImportError, AttributeError):  # As in Numba's simulator.
-        from gpuheap.adapters.numba_cuda import ipc
+        from gpuheap._adapters.numba_cuda import ipc
 
         ipc.enable()

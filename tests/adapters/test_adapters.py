@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuheap.adapters import devices
+from gpuheap._adapters import devices
 from support.processes import output_of, python
 
 PREALLOCATE, ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -16,9 +16,9 @@ def with_libraries(tmp_path):
     for name in "jax", "cupy":
         (tmp_path / f"{name}.py").touch()
     return f"""
-        import json, os, sys, gpuheap.drivers
+        import json, os, sys, gpuheap._base.drivers
         sys.path.insert(0, {str(tmp_path)!r})
-        gpuheap.drivers.cuda_library_loads = lambda: True
+        gpuheap._base.drivers.cuda_library_loads = lambda: True
     """
 
 
@@ -36,7 +36,7 @@ def with_libraries(tmp_path):
 def test_jax_stops_preallocating_unless_the_user_chose(with_libraries, chosen, expected):
     program = f"""
         gpuheap.install()
-        assert "gpuheap.adapters.jax" not in sys.modules
+        assert "gpuheap._adapters.jax" not in sys.modules
         import jax
         print(json.dumps([os.getenv({PREALLOCATE!r}), os.getenv({ALLOCATOR!r})]))
     """

@@ -8,14 +8,16 @@ import stat
 
 import pytest
 
-from gpuheap import runlog, sharing
+from gpuheap._base import runlog
+from gpuheap._memory import sharing
 from support import MiB
 from support.processes import output_of, python
 from support.users import NOBODY, needs_root
 
 PRELUDE = """
     import json, os, resource, socket, sys, gpuheap
-    from gpuheap import _core, sharing
+    from gpuheap import _core
+    from gpuheap._memory import sharing
     ticket, driver = sharing.Ticket(*json.loads(sys.argv[1])), _core.open_driver("host", 0)
 
     def receive():

@@ -9,7 +9,8 @@ from support.processes import output_of
 SETUP = """
 import ctypes, functools, gc, os, signal, sys
 import numpy as np, gpuheap
-from gpuheap import _core, shortage
+from gpuheap import _core
+from gpuheap._memory import shortage
 
 gpuheap.install(limit="8MiB", numpy=True, driver="host")
 heap = gpuheap.heap()

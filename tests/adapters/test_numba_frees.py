@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuheap import adapters
+from gpuheap import _adapters
 from support import GiB, MiB
 
 # Its package imports Numba, and the module itself needs none.
 _spec = importlib.util.spec_from_file_location(
-    "frees", Path(adapters.__file__).parent / "numba_cuda/frees.py"
+    "frees", Path(_adapters.__file__).parent / "numba_cuda/frees.py"
 )
 frees = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(frees)

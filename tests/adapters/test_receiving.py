@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpuheap
-from gpuheap import sharing
+from gpuheap._memory import sharing
 from support import MiB
 from support.processes import environment, output_of
 
@@ -94,7 +94,7 @@ def test_new_page_at_an_old_address_is_not_mistaken_for_the_old(host):
 
 SENDER = """
     import ctypes, json, os, gpuheap
-    from gpuheap import sharing
+    from gpuheap._memory import sharing
     heap = gpuheap.Heap(driver="host")
     blocks = heap.alloc(100), heap.alloc("8MiB")
     for block in blocks:
@@ -177,7 +177,8 @@ cuda = Names(device=device, synchronize=lambda _: print("device"), current_strea
 """
 
 ON_THE_HOST = """
-    from gpuheap import _core, drivers
+    from gpuheap import _core
+    from gpuheap._base import drivers
     drivers.open_device = lambda *_: _core.open_driver("host", 0)
 """
 
@@ -195,7 +196,7 @@ def test_handle_of_a_tensor_is_plain_data_that_a_process_off_the_heap_opens(tmp_
     """
     sender = f"""{ON_THE_HOST}
     import ctypes, pickle, pickletools, torch, gpuheap
-    from gpuheap.adapters.torch import sharing
+    from gpuheap._adapters.torch import sharing
     from support.processes import output_of
     sharing.enable()
     block = gpuheap.heap().alloc(5)

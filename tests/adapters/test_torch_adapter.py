@@ -11,7 +11,7 @@ from subprocess import PIPE
 import pytest
 
 import gpuheap
-from gpuheap.adapters.torch import build, interface
+from gpuheap._adapters.torch import build, interface
 from support.processes import output_of, python
 from support.users import NOBODY, needs_root
 
@@ -103,7 +103,7 @@ def test_bridge_is_compiled_once_for_each_pytorch(torch, compilations):
 def program_that_builds(torch, first=""):
     return f"""
         from pathlib import PosixPath
-        from gpuheap.adapters.torch.build import PyTorch, cached_bridge
+        from gpuheap._adapters.torch.build import PyTorch, cached_bridge
         {first}
         print(cached_bridge({torch!r}).read_text())
     """
@@ -239,9 +239,9 @@ def importable(torch):
         "cuda.CUDAGraph = Names(capture_begin=print)\n"
     )
     return f"""
-        import importlib.util, sys, gpuheap.drivers
+        import importlib.util, sys, gpuheap._base.drivers
         sys.path.insert(0, {str(torch.root.parent)!r})
-        gpuheap.drivers.cuda_library_loads = lambda: True
+        gpuheap._base.drivers.cuda_library_loads = lambda: True
     """
 
 
@@ -249,7 +249,7 @@ def test_library_is_hooked_when_it_is_imported_and_not_before(importable):
     program = """
         gpuheap.install()
         importlib.util.find_spec("torch")
-        print("gpuheap.adapters.torch" in sys.modules)
+        print("gpuheap._adapters.torch" in sys.modules)
         import torch
         print(type(torch.__loader__).__name__, torch.__spec__.loader is torch.__loader__)
     """

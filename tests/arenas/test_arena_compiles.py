@@ -3,9 +3,9 @@
 import pytest
 
 import gpuheap
-from gpuheap import nvrtc
+from gpuheap._base import nvrtc
+from gpuheap._checking import gpu
 from gpuheap.arenas import service_kernel
-from gpuheap.checking import gpu
 from support.kernels import SOURCE
 from support.processes import output_of
 

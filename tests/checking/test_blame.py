@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from gpuheap.analysis.calls import Site
-from gpuheap.checking.blame import findings_of
-from gpuheap.checking.evidence import Block, Deed, Evidence, Tally
+from gpuheap._analysis.calls import Site
+from gpuheap._checking.blame import findings_of
+from gpuheap._checking.evidence import Block, Deed, Evidence, Tally
 
 ZONE, SIZE = 512, 256
 ROOM = ZONE + SIZE + ZONE

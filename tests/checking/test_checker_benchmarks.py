@@ -73,7 +73,7 @@ def test_corpus_covers_every_kind_and_library(benchmarks):
     corpus = benchmarks("planted.corpus")
     by_module = [list(corpus.programs_in(module)) for module in corpus.MODULES]
     programs = [program for each in by_module for program in each]
-    kinds = importlib.import_module("gpuheap.checking.wording").KINDS.values()
+    kinds = importlib.import_module("gpuheap._checking.wording").KINDS.values()
     assert {program.kind for program in programs} == {*kinds, "needless-copy", "unused"}
     assert {program.mode for program in programs} <= set(benchmarks("checker_corpus").MODES)
     assert sum(not program.is_advice for program in programs) >= 30

@@ -25,7 +25,7 @@ from differential.programs import (
     failure_of,
 )
 from gpuheap import _core
-from gpuheap.adapters import captures
+from gpuheap._adapters import captures
 
 # The other calls leave the heap alone, so their thread cannot matter.
 CALLS_TO_THE_HEAP = {"allocate", "free", "record_stream", "empty_cache", "begin_capture"}

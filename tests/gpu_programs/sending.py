@@ -16,7 +16,7 @@ NOBODY = 65534
 
 def drop_privileges():
     """Become a user who may not even trace the own processes, as in most containers."""
-    import gpuheap.adapters.torch.sharing  # noqa: F401 - The checkout may be closed to that user.
+    import gpuheap._adapters.torch.sharing  # noqa: F401 - The checkout may be closed to that user.
 
     torch.ones(1, device="cuda").add_(1).sum().item()
     if os.getuid() == 0:

@@ -127,7 +127,7 @@ def sends_arrays_after_install():
     import gpuheap
 
     gpuheap.install()
-    assert b"gpuheap.adapters" not in pickle.dumps(raw(100).get_ipc_handle())
+    assert b"gpuheap._adapters" not in pickle.dumps(raw(100).get_ipc_handle())
     return sends_arrays()
 
 

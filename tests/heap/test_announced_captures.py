@@ -6,7 +6,7 @@ import pytest
 
 import gpuheap
 from gpuheap import _core
-from gpuheap.adapters import captures
+from gpuheap._adapters import captures
 from support import MiB
 from support.processes import eventually, output_of
 

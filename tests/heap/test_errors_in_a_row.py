@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuheap import pressure, shortage
+from gpuheap._memory import pressure, shortage
 from support.processes import output_of
 
 # In a process of its own, since other tests' threads would change the census. Its clock stands
 # still, so that no streak ends.
 SETUP = """
         import gc, types, gpuheap
-        gpuheap.pressure.time = types.SimpleNamespace(monotonic=lambda: 1.0)
+        gpuheap._memory.pressure.time = types.SimpleNamespace(monotonic=lambda: 1.0)
         heap = gpuheap.Heap(limit="8MiB", driver="host")
         kept = []
 
@@ -65,7 +65,7 @@ def test_old_cycle_that_is_dropped_between_two_errors_is_collected_at_once(setti
 
 def test_collector_that_may_not_give_up_finds_a_cycle_while_the_census_keeps_changing():
     program = f"""{SETUP}
-        gpuheap.pressure.collector.may_give_up = False
+        gpuheap._memory.pressure.collector.may_give_up = False
         ballast = cycle()
         for turn in range(40):
             if turn == 30:

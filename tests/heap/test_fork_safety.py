@@ -25,7 +25,8 @@ def test_child_can_make_the_call_whose_import_was_under_way():
         importing, forking = threading.Event(), threading.Event()
 
         def stall(event, arguments):
-            if event == "import" and arguments[0] == "gpuheap.heaps" and not importing.is_set():
+            is_heaps = event == "import" and arguments[0] == "gpuheap._memory.heaps"
+            if is_heaps and not importing.is_set():
                 importing.set()
                 forking.wait()
 

@@ -12,7 +12,7 @@ HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
 PRELUDE = """
     import ctypes, json, os, gpuheap
-    from gpuheap.adapters import libcuda, paging
+    from gpuheap._adapters import libcuda, paging
 
     def devices_that(may, buffer):
         ask = getattr(ctypes.CDLL("libcuda.so.1"), may)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gpuheap
-from gpuheap import sharing
+from gpuheap._memory import sharing
 from support import MiB
 from support.processes import output_of, python
 
@@ -120,7 +120,7 @@ def test_forked_child_leaves_the_parents_data_alone(device, kind):
 
 RECEIVER = """
     import json, resource, sys
-    from gpuheap import sharing
+    from gpuheap._memory import sharing
     from support import devices
     resource.setrlimit(resource.RLIMIT_NOFILE, (180, 180))
     device = dict(host=devices.HostDevice, cuda=devices.CudaDevice)[sys.argv[1]]()
@@ -160,7 +160,7 @@ def test_ticket_is_refused_with_the_cause(device, heap):
 def test_ticket_of_a_finished_process_says_so(host):
     sender = """
         import json, gpuheap
-        from gpuheap import sharing
+        from gpuheap._memory import sharing
         heap = gpuheap.Heap(driver="host")
         block = heap.alloc(1)
         print(json.dumps(sharing.offer(heap, block.ptr)))

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuheap._base.sizes import LARGEST_SIZE, Limit, format_size, parse_limit, parse_size
 from gpuheap.errors import InvalidArgumentError
-from gpuheap.sizes import LARGEST_SIZE, Limit, format_size, parse_limit, parse_size
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpuheap import drivers
+from gpuheap._base import drivers
 from gpuheap.cli import checks
 
 pytestmark = pytest.mark.usefixtures("clean_slate")

@@ -14,10 +14,10 @@ import pyarrow
 import pytest
 
 from gpuheap import InvalidArgumentError, record
-from gpuheap.cli.program.inputs import outputs_beside
+from gpuheap._launching.inputs import outputs_beside
+from gpuheap._outputs import Outputs
+from gpuheap._outputs.kinds import JSON, PAGE, SNAPSHOT, TRACE
 from gpuheap.cli.reporting import Targets, report
-from gpuheap.output_kinds import JSON, PAGE, SNAPSHOT, TRACE
-from gpuheap.outputs import Outputs
 from support.recordings import header_of, peak_of
 from support.scripted_traces import Script
 

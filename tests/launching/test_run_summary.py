@@ -62,7 +62,7 @@ def test_fallback_to_the_host_is_announced_once_with_its_cause(gpuheap, write, n
 
 
 def test_notes_are_shown_as_text(gpuheap, write):
-    script = write("main.py", r"from gpuheap import runlog; runlog.note('[red]\x1b[2Jhello')")
+    script = write("main.py", r"from gpuheap._base import runlog; runlog.note('[red]\x1b[2Jhello')")
     assert r"gpuheap: [red]\x1b[2Jhello" in gpuheap("run", script).stderr
 
 

@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 from gpuheap import Stats
-from gpuheap.stats import LibraryStats
+from gpuheap._base.stats import LibraryStats
 from support import GiB, MiB
 from support.processes import output_of
 

@@ -46,10 +46,10 @@ def test_unmarked():
 """
 
 UNMARKED = """
-import gpuheap.settings
+import gpuheap._base.settings
 
 def test_nothing_is_installed():
-    assert gpuheap.settings._installed is None
+    assert gpuheap._base.settings._installed is None
 """
 
 

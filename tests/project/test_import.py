@@ -15,13 +15,19 @@ def loaded_by(statement):
 def test_import_loads_the_core_and_nothing_heavy():
     loaded = loaded_by("import gpuheap")
     own = {name for name in loaded if name.startswith("gpuheap.")}
-    assert own == {"gpuheap._core", "gpuheap.errors", "gpuheap.forks", "gpuheap.pressure"}
+    packages = {"gpuheap._base", "gpuheap._memory"}
+    assert own - packages == {
+        "gpuheap._base.forks",
+        "gpuheap._core",
+        "gpuheap._memory.pressure",
+        "gpuheap.errors",
+    }
     assert loaded & {*HEAVY, "re", "typing"} == set()
 
 
 def test_public_names_load_nothing_heavy():
     loaded = loaded_by("from gpuheap import *")
-    assert "gpuheap.heaps" in loaded
+    assert "gpuheap._memory.heaps" in loaded
     assert loaded & HEAVY == set()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuheap.frames import library_of
+from gpuheap._base.frames import library_of
 
 PACKAGES = "/env/lib/python3.12/site-packages"
 

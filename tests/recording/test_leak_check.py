@@ -3,6 +3,7 @@ import sys
 import pytest
 
 import gpuheap
+from gpuheap._base import sizes
 from support import MiB
 from support.devices import in_thread
 
@@ -72,9 +73,9 @@ def test_out_of_memory_accounts_for_the_whole_device_and_with_stacks_names_the_h
     kept = heap.alloc(10 * MiB)
     headline, whole, *lines = explanation()
     assert "asked for 60.0 MiB, and 54.0 MiB is free under the 64.0 MiB limit" in headline
-    shares = {line[14:]: gpuheap.sizes.parse_size(line[:12]) for line in lines if line[0] == " "}
+    shares = {line[14:]: sizes.parse_size(line[:12]) for line in lines if line[0] == " "}
     assert shares["live, gpuheap"] == kept.nbytes
     assert shares["held by the heap, and free"] == heap.stats().held_bytes - kept.nbytes
-    assert whole == f"The device's {gpuheap.sizes.format_size(device.driver.total_bytes)}:"
+    assert whole == f"The device's {sizes.format_size(device.driver.total_bytes)}:"
     assert sum(shares.values()) == pytest.approx(device.driver.total_bytes, abs=160 * MiB)
     assert "gpuheap run -o" in lines[-1]

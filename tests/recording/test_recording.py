@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpuheap
-from gpuheap.writer_process import WriterProcess
+from gpuheap._recording.writer_process import WriterProcess
 from support import KiB, MiB
 from support.recordings import header_of, peak_of, rows_of, stacks_of
 

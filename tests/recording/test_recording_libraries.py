@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuheap.sizes import parse_size
+from gpuheap._base.sizes import parse_size
 from support import GiB
 from support.devices import in_thread
 from support.programs import on_heap, run, run_plain

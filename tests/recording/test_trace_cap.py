@@ -6,7 +6,7 @@ import stat
 import pytest
 
 import gpuheap
-from gpuheap.trace.writing.successor import Successor
+from gpuheap._recording.writer.successor import Successor
 from support import KiB
 from support.recordings import header_of, peak_of, rows_of, stacks_of
 from support.users import NOBODY, needs_root

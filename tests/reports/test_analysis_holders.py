@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuheap.analysis.job import Job
-from gpuheap.analysis.timeline import Series
-from gpuheap.frames import AUTOGRAD_FILE, Frame
+from gpuheap._analysis.job import Job
+from gpuheap._analysis.timeline import Series
+from gpuheap._base.frames import AUTOGRAD_FILE, Frame
 from support import MiB
 from support.scripted_traces import Script, installed, own
 

@@ -7,8 +7,8 @@ import random
 
 import pytest
 
+from gpuheap._reports import snapshot
 from gpuheap.cli.reporting import Targets, report
-from gpuheap.reports import snapshot
 from gpuheap.trace import TraceError
 from support import MiB
 from support.scripted_traces import Script, installed, own

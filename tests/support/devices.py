@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gpuheap
 from gpuheap import _core
-from gpuheap.stats import from_native
+from gpuheap._base.stats import from_native
 
 PATIENCE = 30  # Seconds until a wait that should have ended fails the test.
 

@@ -107,7 +107,7 @@ def _load_kernels():
 
     `write_bytes` is a CUfunction. The others are a CUkernel each, as PyTorch's are.
     """
-    from gpuheap import nvrtc
+    from gpuheap._base import nvrtc
 
     cuda("cuInit", 0)()
     context, function = nvrtc.load_kernel(0, SOURCE, b"write_bytes")

@@ -12,7 +12,7 @@ import types
 import numpy
 
 import gpuheap
-from gpuheap.checking import gpu
+from gpuheap._checking import gpu
 from support.cuda_calls import capture, copy_of_rows, cuda, made_by
 from support.devices import Latch
 from support.launches import CudaLaunches

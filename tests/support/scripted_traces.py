@@ -4,10 +4,10 @@ import tempfile
 
 import pyarrow
 
-from gpuheap.analysis.holders import Origins
-from gpuheap.analysis.loading import load
-from gpuheap.analysis.process import explain
-from gpuheap.frames import Frame, innermost_own, library_of
+from gpuheap._analysis.holders import Origins
+from gpuheap._analysis.loading import load
+from gpuheap._analysis.process import explain
+from gpuheap._base.frames import Frame, innermost_own, library_of
 from gpuheap.trace.recording import Recording
 from gpuheap.trace.schema import COLUMNS, Header, schema_with
 

@@ -6,7 +6,7 @@ import struct
 import pyarrow
 import pytest
 
-from gpuheap.analysis import loading
+from gpuheap._analysis import loading
 from gpuheap.trace import TraceError, read_events
 from gpuheap.trace.magic import is_recording
 from gpuheap.trace.recording import UNKNOWN_OP, Recording, ops_of

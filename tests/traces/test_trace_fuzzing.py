@@ -12,8 +12,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from gpuheap._reports import page
 from gpuheap.cli.reporting import Targets, report
-from gpuheap.reports import page
 from gpuheap.trace import TraceError, read_events
 from gpuheap.trace.schema import OP_NAMES
 from support.scripted_traces import Script, installed, own

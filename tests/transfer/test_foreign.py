@@ -3,7 +3,7 @@ import ctypes
 import pytest
 
 import gpuheap
-from gpuheap.foreign import identify
+from gpuheap._memory.foreign import identify
 
 
 def instance(class_name, **attributes):

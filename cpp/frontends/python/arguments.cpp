@@ -40,7 +40,8 @@ class Passed final : public Fence {
 }  // namespace
 
 std::size_t parse_size(nb::handle size) {
-  return nb::cast<std::size_t>(nb::module_::import_("gpuheap.sizes").attr("parse_size")(size));
+  return nb::cast<std::size_t>(
+      nb::module_::import_("gpuheap._base.sizes").attr("parse_size")(size));
 }
 
 Address to_address(nb::handle pointer) {
@@ -74,7 +75,8 @@ StreamOrEvent to_stream_or_event(Driver& device, nb::handle argument) {
   if (nb::hasattr(argument, "__cuda_stream__")) {
     return {{to_handle(argument.attr("__cuda_stream__")()[1])}};
   }
-  const nb::object found = nb::module_::import_("gpuheap.foreign").attr("identify")(argument);
+  const nb::object found =
+      nb::module_::import_("gpuheap._memory.foreign").attr("identify")(argument);
   const StreamHandle handle = to_handle(found[1]);
   if (!nb::cast<bool>(found[0])) return {{handle}};
   return {{}, handle != 0 ? device.borrow_event(handle) : std::make_shared<Passed>()};

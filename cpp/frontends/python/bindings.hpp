@@ -79,6 +79,6 @@ struct HeapHandle {
 
 void bind_buffers(nb::module_& module, nb::class_<HeapHandle>& heap_class);
 
-nb::tuple to_tuple(const Stats& stats);  // For gpuheap/stats.py.
+nb::tuple to_tuple(const Stats& stats);  // For gpuheap/_base/stats.py.
 
 }  // namespace gpuheap::bindings

@@ -90,7 +90,7 @@ std::optional<std::size_t> if_pitched(const Buffer& self) {
 nb::object make_view(nb::handle self, nb::handle dtype, nb::handle shape) {
   const nb::object claim =
       nb::cast(new Claim(nb::cast<Buffer&>(self).live()), nb::rv_policy::take_ownership);
-  return nb::module_::import_("gpuheap.views").attr("View")(self, claim, dtype, shape);
+  return nb::module_::import_("gpuheap._memory.views").attr("View")(self, claim, dtype, shape);
 }
 
 nb::str describe(const Buffer& self) {

@@ -1,4 +1,4 @@
-// What gpuheap/checking needs.
+// What gpuheap/_checking needs.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

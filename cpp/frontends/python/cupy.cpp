@@ -72,7 +72,7 @@ void release(PyObject* capsule) noexcept {
                 /*stream_exists=*/current > kLegacyStream && current == memory.stream);
 }
 
-// `cupy` is the `Hooks` of gpuheap/adapters/cupy/device.py.
+// `cupy` is the `Hooks` of gpuheap/_adapters/cupy/device.py.
 class CuPyAllocator {
  public:
   explicit CuPyAllocator(nb::handle cupy)
@@ -129,7 +129,8 @@ class CuPyAllocator {
     if (nbytes > kUnlimited) refuse(pool, nbytes, "That is too large for any device.");
     const std::size_t rounded = round_up(nbytes, kLibraryAlignment);
     if (!pool.has_room(rounded)) [[unlikely]] {
-      call_python([] { nb::module_::import_("gpuheap.pressure").attr("collect_garbage")(); });
+      call_python(
+          [] { nb::module_::import_("gpuheap._memory.pressure").attr("collect_garbage")(); });
       if (!pool.has_room(rounded)) refuse(pool, rounded, nullptr);
     }
     try {

@@ -71,7 +71,7 @@ void bind_stream_calls(nb::class_<Driver>& driver_class) {
       .def("watch_capture", &Driver::watch_capture);
 }
 
-// What gpuheap/adapters/captures.py needs.
+// What gpuheap/_adapters/captures.py needs.
 void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   nb::class_<DeclaredCapture>(module, "DeclaredCapture")
       .def("end", &DeclaredCapture::end)

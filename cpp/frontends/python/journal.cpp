@@ -52,7 +52,7 @@ nb::tuple end_watch(journal::WatchId watch) {
   return nb::make_tuple(to_list(watched.now), to_list(watched.at_peak));
 }
 
-// The order of the arguments is that of `explain` in gpuheap/shortage.py.
+// The order of the arguments is that of `explain` in gpuheap/_memory/shortage.py.
 void set_explainer(nb::handle explain) {
   explain.inc_ref();  // For the life of the process.
   set_shortage_explainer([explain](Heap& heap, const std::string& headline) {

@@ -1,4 +1,4 @@
-// What gpuheap/pressure.py needs.
+// What gpuheap/_memory/pressure.py needs.
 
 #include "heap/pressure.hpp"
 

@@ -12,7 +12,7 @@
 namespace gpuheap::bindings {
 namespace {
 
-// As in gpuheap/frames.py.
+// As in gpuheap/_base/frames.py.
 constexpr const char* kAutogradFile = "<autograd>";
 constexpr const char* kThreadFile = "<native thread>";
 

@@ -12,7 +12,7 @@ nb::object none_if(Value absent, Value value) {
   return value == absent ? nb::none() : nb::cast(value);
 }
 
-// In the order of `MemoryEvent` in gpuheap/subscriptions.py.
+// In the order of `MemoryEvent` in gpuheap/_memory/subscriptions.py.
 nb::tuple fields_of(const Event& event) {
   const char* direction = kDirections.at(static_cast<std::size_t>(event.direction));
   return nb::make_tuple(

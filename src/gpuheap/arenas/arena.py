@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuheap import _core
+from gpuheap._base.sizes import Size, format_size, parse_size
 from gpuheap.arenas.gate import Gate
 from gpuheap.arenas.loans import Loan
 from gpuheap.arenas.pages import Pages
 from gpuheap.arenas.service import Service
 from gpuheap.errors import Error, InvalidArgumentError, OutOfMemoryError
-from gpuheap.sizes import Size, format_size, parse_size
 
 
 class ArenaStats(NamedTuple):

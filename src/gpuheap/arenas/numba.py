@@ -10,7 +10,7 @@ from numba.cuda.extending import intrinsic
 from numba.cuda.np.arrayobj import np_cfarray
 from numba.cuda.typing.npydecl import parse_dtype, parse_shape
 
-from gpuheap.paths import get_include
+from gpuheap._base.paths import get_include
 
 __all__ = ["array_at", "free", "malloc"]
 

@@ -11,9 +11,10 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 
-from gpuheap import _core, private_ranges
+from gpuheap import _core
+from gpuheap._base.sizes import format_size
+from gpuheap._memory import private_ranges
 from gpuheap.errors import InvalidArgumentError
-from gpuheap.sizes import format_size
 
 PAGE_BYTES = 2 << 20
 PAGE_SLABS = PAGE_BYTES // _core.SLAB_BYTES

@@ -5,7 +5,8 @@ import ctypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuheap import _core, nvrtc
+from gpuheap import _core
+from gpuheap._base import nvrtc
 from gpuheap.arenas.pages import divide_up
 
 _THREADS = 128

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import gpuheap
+from gpuheap._base.console import say
 from gpuheap.cli.commands.check import check
 from gpuheap.cli.commands.doctor import doctor
 from gpuheap.cli.commands.replay import replay
@@ -13,7 +14,6 @@ from gpuheap.cli.commands.report import report
 from gpuheap.cli.commands.run import run
 from gpuheap.cli.options import TakesTarget
 from gpuheap.cli.status import Status
-from gpuheap.cli.terminal import say
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -12,9 +12,10 @@ from subprocess import PIPE
 from typing import Literal, NamedTuple
 
 import gpuheap
-from gpuheap import adapters, drivers
+from gpuheap import _adapters
+from gpuheap._base import drivers
+from gpuheap._base.sizes import format_size
 from gpuheap.cli.usage import Usage
-from gpuheap.sizes import format_size
 
 _SELF_TEST_BLOCK = 32 << 20
 _DOWNLOAD_OF_NOTHING = "import gpuheap; gpuheap.heap().alloc(4096).download()"
@@ -124,7 +125,7 @@ def check_checker(driver: str) -> Check:
 
 def check_pytorch() -> Check:
     # Imported here so that the other commands do not load the bridge's machinery.
-    from gpuheap.adapters.torch import diagnose
+    from gpuheap._adapters.torch import diagnose
 
     works, message = diagnose()
     if works is None:
@@ -134,7 +135,7 @@ def check_pytorch() -> Check:
 
 def check_other_libraries() -> Iterator[Check]:
     absent = []
-    for library in adapters.GPU_LIBRARIES:
+    for library in _adapters.GPU_LIBRARIES:
         if library.module == "torch":
             continue
         try:
@@ -154,11 +155,11 @@ def _is_within(module: str, package: str | None) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
-def _check_adapter(library: adapters.Library) -> Check:
+def _check_adapter(library: _adapters.Library) -> Check:
     if not drivers.cuda_library_loads():
         return Check(library.name, "note", "It has no GPU here: there is no NVIDIA driver.")
     try:
-        adapters.attach(library)
+        _adapters.attach(library)
     except gpuheap.Error as error:
         return Check(library.name, "problem", str(error))
     if library.module == "jax":

@@ -4,11 +4,11 @@ import json
 import sys
 
 import gpuheap
-from gpuheap.cli.terminal import say, write_line
+from gpuheap._base.console import say, write_line
+from gpuheap._outputs import OutputFile, Outputs
+from gpuheap._outputs.kinds import JSON
 from gpuheap.cli.usage import Usage
 from gpuheap.errors import Error
-from gpuheap.output_kinds import JSON
-from gpuheap.outputs import OutputFile, Outputs
 
 
 class Output:
@@ -35,7 +35,7 @@ class Output:
     def write_json(self, driver: str, usage: Usage, **details: object) -> None:
         if self._json_file is None:
             return
-        # gpuheap/output_kinds.py knows an earlier result by these first keys.
+        # gpuheap/_outputs/kinds.py knows an earlier result by these first keys.
         result = {"version": gpuheap.__version__, "driver": driver, **usage._asdict(), **details}
         deliver(self._json_file, f"{json.dumps(result, indent=2)}\n".encode())
 

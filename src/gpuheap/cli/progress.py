@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gpuheap.cli.terminal import say
+from gpuheap._base.console import say
 from gpuheap.trace import Event, Trace
 
 _EVENTS_PER_UPDATE = 1024

@@ -4,20 +4,20 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuheap.analysis.findings import gravest_first
-from gpuheap.analysis.holders import Origins
-from gpuheap.analysis.job import Job
-from gpuheap.analysis.loading import load
-from gpuheap.analysis.process import Process, explain
-from gpuheap.checking.verdict import Verdict
+from gpuheap._analysis.findings import gravest_first
+from gpuheap._analysis.holders import Origins
+from gpuheap._analysis.job import Job
+from gpuheap._analysis.loading import load
+from gpuheap._analysis.process import Process, explain
+from gpuheap._base.console import say
+from gpuheap._checking.verdict import Verdict
+from gpuheap._outputs import OutputFile, Outputs
+from gpuheap._outputs.kinds import PAGE, SNAPSHOT
+from gpuheap._reports import json_fields, page, snapshot, terminal
+from gpuheap._reports.page.charts import BYTES_FOR_ALL_PROCESSES, Charts, charts_of
 from gpuheap.cli.output import Output, deliver
-from gpuheap.cli.terminal import say
 from gpuheap.cli.usage import Usage
 from gpuheap.errors import Error
-from gpuheap.output_kinds import PAGE, SNAPSHOT
-from gpuheap.outputs import OutputFile, Outputs
-from gpuheap.reports import json_fields, page, snapshot, terminal
-from gpuheap.reports.page.charts import BYTES_FOR_ALL_PROCESSES, Charts, charts_of
 from gpuheap.trace import TraceError, is_damage
 from gpuheap.trace.recording import Recording
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuheap.runlog import HeapRecord
-from gpuheap.sizes import format_size
-from gpuheap.stats import Stats
-from gpuheap.text import counted
+from gpuheap._base.runlog import HeapRecord
+from gpuheap._base.sizes import format_size
+from gpuheap._base.stats import Stats
+from gpuheap._base.text import counted
 
 
 class Usage(NamedTuple):

@@ -5,7 +5,7 @@ import io
 import lzma
 from typing import Any, cast
 
-from gpuheap.sizes import format_size
+from gpuheap._base.sizes import format_size
 from gpuheap.trace.events import TraceError
 
 MOST_XZ_MEMORY = 256 << 20  # What `xz -9` packs takes 65 MiB to unpack.

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from gpuheap.sizes import LARGEST_SIZE
+from gpuheap._base.sizes import LARGEST_SIZE
 from gpuheap.trace.events import TraceError
 
 LONGEST_CELL = 256

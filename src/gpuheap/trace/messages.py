@@ -9,7 +9,7 @@ import io
 import struct
 from typing import NamedTuple
 
-from gpuheap.sizes import format_size
+from gpuheap._base.sizes import format_size
 from gpuheap.trace.magic import STREAM_MAGIC
 
 LARGEST_BATCH = 128 << 20  # With its dictionaries, packed or unpacked. Ours have about 5 MiB.

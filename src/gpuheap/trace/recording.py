@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from gpuheap.sizes import format_size
+from gpuheap._base.sizes import format_size
 from gpuheap.trace.archives import kind_of_archive
 from gpuheap.trace.events import STOPPED_EARLY, TraceError
 from gpuheap.trace.magic import STREAM_MAGIC

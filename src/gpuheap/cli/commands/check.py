@@ -8,10 +8,19 @@ from typing import Annotated
 
 import typer
 
-from gpuheap import settings
-from gpuheap.checking.modes import Mode, parse_mode
-from gpuheap.checking.suppression import parse_rule
-from gpuheap.checking.verdict import Verdict, judge
+from gpuheap._base import settings
+from gpuheap._base.console import say
+from gpuheap._checking.modes import Mode, parse_mode
+from gpuheap._checking.suppression import parse_rule
+from gpuheap._checking.verdict import Verdict, judge
+from gpuheap._launching.inputs import outputs_beside
+from gpuheap._launching.launch import Launch
+from gpuheap._launching.supervisor import exit_like
+from gpuheap._launching.target import parse_target
+from gpuheap._outputs import OutputFile
+from gpuheap._outputs.kinds import PAGE
+from gpuheap._recording.writer_process import WriterProcess
+from gpuheap.cli import summary
 from gpuheap.cli.options import (
     DriverOption,
     HtmlOption,
@@ -21,17 +30,8 @@ from gpuheap.cli.options import (
     NumPyOption,
 )
 from gpuheap.cli.output import Output
-from gpuheap.cli.program import summary
-from gpuheap.cli.program.inputs import outputs_beside
-from gpuheap.cli.program.launch import Launch
-from gpuheap.cli.program.supervisor import exit_like
-from gpuheap.cli.program.target import parse_target
 from gpuheap.cli.status import Status
-from gpuheap.cli.terminal import say
 from gpuheap.errors import InvalidArgumentError
-from gpuheap.output_kinds import PAGE
-from gpuheap.outputs import OutputFile
-from gpuheap.writer_process import WriterProcess
 
 
 def check(

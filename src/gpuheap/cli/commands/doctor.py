@@ -2,12 +2,12 @@
 
 import typer
 
+from gpuheap._launching.driver_choice import choose_driver, requested_driver
+from gpuheap._outputs import Outputs
 from gpuheap.cli import checks
-from gpuheap.cli.driver_choice import choose_driver, requested_driver
 from gpuheap.cli.options import DriverOption, JsonOption
 from gpuheap.cli.output import Output
 from gpuheap.cli.status import Status
-from gpuheap.outputs import Outputs
 
 
 def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:

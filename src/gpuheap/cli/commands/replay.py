@@ -7,16 +7,17 @@ from typing import Annotated
 import typer
 
 import gpuheap
-from gpuheap import drivers, settings, trace
-from gpuheap.cli.driver_choice import choose_driver, requested_driver
+from gpuheap import trace
+from gpuheap._base import drivers, settings
+from gpuheap._base.console import say, say_lines
+from gpuheap._base.sizes import parse_limit
+from gpuheap._launching.driver_choice import choose_driver, requested_driver
+from gpuheap._outputs import Outputs
 from gpuheap.cli.options import DriverOption, JsonOption, LimitOption, NoStitchOption
 from gpuheap.cli.output import Output
 from gpuheap.cli.progress import with_progress
 from gpuheap.cli.status import Status
-from gpuheap.cli.terminal import say, say_lines
 from gpuheap.cli.usage import Usage
-from gpuheap.outputs import Outputs
-from gpuheap.sizes import parse_limit
 
 
 def replay(

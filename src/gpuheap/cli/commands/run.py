@@ -2,7 +2,13 @@
 
 import typer
 
-from gpuheap import settings
+from gpuheap._base import settings
+from gpuheap._launching.inputs import outputs_beside
+from gpuheap._launching.launch import Launch
+from gpuheap._launching.supervisor import exit_like
+from gpuheap._launching.target import parse_target
+from gpuheap._recording.writer_process import WriterProcess
+from gpuheap.cli import summary
 from gpuheap.cli.options import (
     DriverOption,
     JsonOption,
@@ -16,13 +22,7 @@ from gpuheap.cli.options import (
     UnpooledOption,
 )
 from gpuheap.cli.output import Output
-from gpuheap.cli.program import summary
-from gpuheap.cli.program.inputs import outputs_beside
-from gpuheap.cli.program.launch import Launch
-from gpuheap.cli.program.supervisor import exit_like
-from gpuheap.cli.program.target import parse_target
 from gpuheap.errors import InvalidArgumentError
-from gpuheap.writer_process import WriterProcess
 
 
 def run(

@@ -1,0 +1,89 @@
+"""One adapter a library. Each is loaded only once the program has imported its library."""
+
+import functools
+import importlib
+import sys
+import warnings
+from typing import NamedTuple
+
+from gpuheap._adapters import captures, nccl
+from gpuheap._adapters.import_hook import after_import
+from gpuheap._base import runlog, settings
+from gpuheap.errors import Error, FallbackWarning
+
+
+class Library(NamedTuple):
+    name: str
+    module: str
+    """Its adapter is the module of this name here, with an underscore for a dot."""
+
+
+GPU_LIBRARIES = (
+    Library("PyTorch", "torch"),
+    Library("CuPy", "cupy"),
+    Library("Numba", "numba.cuda"),
+    Library("cuda.core", "cuda.core"),
+    Library("JAX", "jax"),
+)
+_OBSERVABLE = GPU_LIBRARIES[:2]
+_NUMPY = Library("NumPy", "numpy")
+
+
+def install() -> None:
+    """Hook every library that can be, and then raise for those that cannot."""
+    current = settings.current()
+    if current.driver != "host" and not settings.observing():
+        captures.watch_libraries()
+        if current.stitch:
+            nccl.set_safe_default()
+    failures = []
+    chosen = _OBSERVABLE if settings.observing() else GPU_LIBRARIES
+    for library in [*chosen, *([_NUMPY] if current.numpy else [])]:
+        if sys.modules.get(library.module) is None:
+            _attach_after_import(library)
+            continue
+        try:
+            attach(library)
+        except Error as error:
+            failures.append(error)
+    if failures:
+        raise Error(" ".join(map(str, failures))) from failures[0]
+
+
+def warn(message: str) -> None:
+    """Tell the user now, and again in the summary, where no warning filter can hide it."""
+    runlog.note(message)
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def warn_at_exit(message: str) -> None:
+    if not runlog.note(message):
+        warn(message)
+
+
+def attach(library: Library) -> None:
+    """Put an imported library on the heap, or raise why that cannot be done. Twice is harmless."""
+    kept = f"{library.name} keeps its own allocator."
+    try:
+        adapter = importlib.import_module(f"{__name__}.{library.module.replace('.', '_')}")
+        adapter.attach()
+    except Error as error:
+        raise Error(f"{kept} {error}") from error
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        raise Error(
+            f"{kept} This release lacks the hooks that gpuheap knows ({type(error).__name__}: "
+            f"{error}). Upgrade whichever of the two is older."
+        ) from error
+
+
+@functools.cache
+def _attach_after_import(library: Library) -> None:
+    after_import(library.module, functools.partial(_attach_or_warn, library))
+
+
+def _attach_or_warn(library: Library) -> None:
+    # Raising would break the program's own import statement.
+    try:
+        attach(library)
+    except Error as error:
+        warn(str(error))

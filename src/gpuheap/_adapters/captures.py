@@ -1,0 +1,155 @@
+"""Hearing of a graph capture before it begins.
+
+To hand memory from one stream or library to another, the heap fences the whole device, and CUDA
+answers that by invalidating every open capture. CUDA cannot be asked whether one is open, so each
+call through which a library begins one is wrapped. PyTorch's bridge hears of them by itself.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpuheap import _adapters, _core
+from gpuheap._adapters.import_hook import once_imported
+from gpuheap._base import drivers
+from gpuheap.errors import Error
+
+_PER_THREAD_STREAM = 2  # The only default stream that can be captured.
+
+# These begin captures in native code, where no wrapper can reach.
+_CAPTURE_NATIVELY = "jax", "onnxruntime", "tensorflow", "tensorrt", "warp"
+
+Locate = Callable[..., tuple[int | None, Any]]
+"""From a call's arguments to the stream's device, or None for the current one, and its handle."""
+
+
+@contextlib.contextmanager
+def announced(driver: _core.Driver, stream: int) -> Iterator[None]:
+    """Wrap the call that begins a capture. From then on the heap follows the capture itself."""
+    declared = _core.declare_capture(driver)
+    try:
+        yield
+        # If the capture cannot be followed it has failed, which is for the library to report.
+        with contextlib.suppress(Error):
+            driver.follow_capture(stream)
+    finally:
+        declared.drop_graph()
+
+
+@functools.cache
+def watch_libraries() -> None:
+    for module in _CAPTURE_NATIVELY:
+        once_imported(module, _core.expect_undeclared_captures)
+    for module, watch in _WATCHERS.items():
+        once_imported(module, functools.partial(_watch_or_warn, module, watch))
+
+
+def watch_pytorch() -> None:
+    """For a PyTorch that has no bridge, beside libraries that use the heap."""
+
+    def locate(*_arguments: Any, **_options: Any) -> tuple[int, int]:
+        stream = sys.modules["torch"].cuda.current_stream()
+        return stream.device_index, stream.cuda_stream
+
+    _watch_or_warn("torch", lambda torch: _wrap(torch.cuda.CUDAGraph, "capture_begin", locate))
+
+
+def _watch_cupy(cupy: Any) -> None:
+    def locate(stream: Any, *_arguments: Any, **_options: Any) -> tuple[int | None, int]:
+        return (stream.device_id if stream.device_id >= 0 else None), stream.ptr
+
+    _wrap(cupy.cuda.stream._BaseStream, "begin_capture", locate)
+    _wrap_end(cupy.cuda.stream._BaseStream, "end_capture")
+    for runtime in cupy.cuda.runtime, sys.modules["cupy_backends.cuda.api.runtime"]:
+        _wrap(runtime, "streamBeginCapture", _first_argument)
+        _wrap_end(runtime, "streamEndCapture")
+
+
+def _watch_cuda_core(core: Any) -> None:
+    def locate(builder: Any, *_arguments: Any, **_options: Any) -> tuple[int, Any]:
+        return builder.stream.device.device_id, builder.stream.handle
+
+    builder_type = getattr(core, "graph", core).GraphBuilder
+    _wrap(builder_type, "begin_building", locate)
+    _wrap_end(builder_type, "end_building")
+
+
+def _watch_bindings(bindings: Any) -> None:
+    for name in list(vars(bindings)):
+        if name.startswith(("cuStreamBeginCapture", "cudaStreamBeginCapture")):
+            _wrap(bindings, name, _first_argument)
+        elif name in ("cuStreamEndCapture", "cudaStreamEndCapture"):
+            _wrap_end(bindings, name)
+
+
+_WATCHERS: dict[str, Callable[[Any], None]] = {
+    "cupy": _watch_cupy,
+    "cuda.core": _watch_cuda_core,
+    "cuda.bindings.driver": _watch_bindings,
+    "cuda.bindings.runtime": _watch_bindings,
+}
+
+
+def _first_argument(*arguments: Any, **options: Any) -> tuple[None, Any]:
+    return None, arguments[0] if arguments else options.get("stream", options.get("hStream"))
+
+
+def _watch_or_warn(module: str, watch: Callable[[Any], None]) -> None:
+    if not drivers.cuda_library_loads():
+        return
+    try:
+        watch(sys.modules[module])
+    except (AttributeError, KeyError) as error:
+        _core.expect_undeclared_captures()
+        _adapters.warn(
+            f"gpuheap cannot see the graph captures of this release of {module} ({error}), so "
+            "memory changes streams and libraries only when the device is full."
+        )
+
+
+def _wrap(owner: Any, name: str, locate: Locate) -> None:
+    begin = getattr(owner, name)
+
+    @functools.wraps(begin)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            # Wrong arguments and a missing GPU are for the library to report, in its own way.
+            with contextlib.suppress(Error, AttributeError, RuntimeError, TypeError, ValueError):
+                device, stream = locate(*arguments, **options)
+                driver = (
+                    _core.current_device("cuda")
+                    if device is None
+                    else _core.open_driver("cuda", device)
+                )
+                stack.enter_context(announced(driver, int(stream or 0) or _PER_THREAD_STREAM))
+            return begin(*arguments, **options)
+
+    _replace(owner, name, wrapper)
+
+
+def _wrap_end(owner: Any, name: str) -> None:
+    """The heap follows a capture with a stream of its context, which may be destroyed next."""
+    end = getattr(owner, name)
+
+    @functools.wraps(end)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:
+            return end(*arguments, **options)
+        finally:
+            with contextlib.suppress(Error):
+                _core.current_device("cuda").may_be_capturing()
+
+    _replace(owner, name, wrapper)
+
+
+def _replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    try:
+        setattr(owner, name, wrapper)
+    except TypeError:
+        # A compiled class refuses new attributes, but looks its methods up like any other.
+        gc.get_referents(vars(owner))[0][name] = wrapper
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))

@@ -1,0 +1,70 @@
+"""cuda.core on the heap: the memory resource that each `Device` starts with."""
+
+import functools
+import inspect
+from typing import Any
+
+from cuda.core import Buffer, Device, MemoryResource
+
+from gpuheap import _core
+from gpuheap._adapters import devices, paging
+from gpuheap._base.sizes import parse_size
+
+# Earlier releases free a dropped buffer on the default stream, whichever it was allocated on.
+_BUFFERS_KEEP_A_STREAM = "stream" in inspect.signature(Buffer.from_handle).parameters
+
+_resources: dict[int, "HeapResource"] = {}
+
+
+class HeapResource(MemoryResource):  # type: ignore[misc]
+    is_device_accessible = True
+    is_host_accessible = False
+    is_managed = False
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._heap = _core.LibraryHeap(devices.open_heap(device), "cuda.core")
+
+    @property
+    def device_id(self) -> int:
+        return self._device
+
+    def allocate(self, size: int, stream: Any = None) -> Any:
+        ptr = self._heap.allocate(parse_size(size), _handle_of(stream))
+        if _BUFFERS_KEEP_A_STREAM:
+            return Buffer.from_handle(ptr, size, mr=self, stream=stream)
+        return Buffer.from_handle(ptr, size, mr=self)
+
+    def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
+        if len(_resources) > 1 and stream is not None:
+            stream = getattr(stream, "stream", stream)  # That of a graph builder.
+            if stream.device.device_id != self._device:
+                stream.sync()
+                stream = None
+        self._heap.free(int(ptr or 0), None if stream is None else _handle_of(stream))
+
+    def __repr__(self) -> str:
+        return f"<gpuheap's memory resource for device {self._device}>"
+
+
+@functools.cache
+def attach() -> None:
+    if not devices.expect_gpu():
+        return
+    paging.expect_peers()
+    original = Device.memory_resource
+    Device._memory_resource  # noqa: B018 - Fail now, not in the program, if it has been renamed.
+
+    def memory_resource(device: Any) -> Any:
+        if device._memory_resource is None:
+            number = device.device_id
+            ours = _resources.get(number) or _resources.setdefault(number, HeapResource(number))
+            device._memory_resource = ours
+        return device._memory_resource
+
+    Device.memory_resource = property(memory_resource, original.fset, doc=original.__doc__)
+    devices.trim_default_pools_under_pressure()
+
+
+def _handle_of(stream: Any) -> int:
+    return int((Device().default_stream if stream is None else stream).__cuda_stream__()[1])

@@ -1,0 +1,51 @@
+"""Letting the GPUs of one process use each other's pages.
+
+Libraries enable peer access behind gpuheap's back, with a call that leaves out mapped pages.
+Nothing announces a launch or a copy either, so access is granted ahead. That takes no context.
+"""
+
+import functools
+import itertools
+
+from gpuheap import _adapters
+from gpuheap._adapters import libcuda
+from gpuheap._base import drivers
+from gpuheap.errors import Error
+
+_MOST_PEERS = 8  # CUDA's limit for a device, unless there is an NVSwitch.
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Say why not all GPUs can use each other's pages, if so. CUDA must be initialised."""
+    count = libcuda.device_count()
+    if count - 1 > _MOST_PEERS:
+        return f"CUDA may refuse to open a GPU to all of {count - 1} others."
+    for reader, owner in itertools.permutations(range(count), 2):
+        if not libcuda.can_reach(reader, owner):
+            return (
+                f"Device {reader} cannot reach device {owner}, so CuPy, Numba and cuda.core could "
+                "not copy mapped pages between the two."
+            )
+    return None
+
+
+def open_all_devices() -> None:
+    for device in range(libcuda.device_count()):
+        open_device(device)
+
+
+@functools.cache
+def open_device(owner: int) -> None:
+    """Let the devices that can reach `owner` use what is mapped there, now and later."""
+    others = (reader for reader in range(libcuda.device_count()) if reader != owner)
+    readers = [reader for reader in others if libcuda.can_reach(reader, owner)]
+    if len(readers) > _MOST_PEERS:
+        readers = [reader for reader in libcuda.devices_in_use() if reader in readers]
+    for reader in readers:
+        try:
+            drivers.open_device("cuda", owner).allow_peer(reader)
+        except Error as error:
+            _adapters.warn(
+                f"Kernels on device {reader} cannot use the heap of device {owner}. {error}"
+            )

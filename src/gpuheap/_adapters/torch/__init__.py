@@ -1,0 +1,161 @@
+"""PyTorch on the heap."""
+
+import atexit
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gpuheap import _adapters
+from gpuheap._adapters import captures, paging
+from gpuheap._adapters.torch.build import cached_bridge, installed_pytorch
+from gpuheap._base import drivers, settings
+from gpuheap.errors import Error
+
+_bridge: ctypes.CDLL | None = None
+
+
+def attach() -> None:
+    """Make the heap PyTorch's allocator, or raise why that cannot be done."""
+    global _bridge
+    if _bridge is not None or _nothing_to_hook() is not None:
+        return
+    try:
+        bridge = _load_bridge()
+    except Error:
+        captures.watch_pytorch()
+        raise
+    _choose_paging_at_start()
+    observing = settings.observing()
+    if failure := bridge.gpuheap_bridge_install(
+        observing, not (observing or _tunes_pinned_memory())
+    ):
+        raise Error(failure.decode(errors="replace"))
+    _bridge = bridge
+
+    import torch
+
+    from gpuheap._adapters.torch import sharing
+
+    if not observing:
+        sharing.enable()
+        graph = torch.cuda.CUDAGraph
+        graph.capture_begin = _cleaning_up_failure(graph.capture_begin, bridge)
+        graph.capture_end = _cleaning_up_failure(graph.capture_end, bridge)
+    atexit.register(_report_replacement, bridge)
+    if torch.cuda.is_initialized() and any(
+        map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
+    ):
+        _adapters.warn(
+            "gpuheap was installed after PyTorch had allocated on the GPU. Those tensors stay in "
+            "PyTorch's own pool, and only later ones use the heap. Call gpuheap.install() first, "
+            "or use `gpuheap run`."
+        )
+
+
+def diagnose() -> tuple[bool | None, str]:
+    """Say whether PyTorch can use the heap (None if the question does not arise), and why."""
+    if importlib.util.find_spec("torch") is None:
+        return None, "PyTorch is not installed."
+    try:
+        import torch
+
+        if (reason := _nothing_to_hook()) is not None:
+            return None, reason
+        _load_bridge()
+    except (Error, ImportError, OSError) as error:
+        return False, str(error)
+    return True, f"The bridge for PyTorch {torch.__version__} is built and loads."
+
+
+def _nothing_to_hook() -> str | None:
+    import torch
+
+    if getattr(getattr(torch, "version", None), "cuda", None) is None:
+        return f"PyTorch {getattr(torch, '__version__', '')} is not a CUDA build."
+    if not drivers.cuda_library_loads():
+        return f"PyTorch {torch.__version__} has no GPU here: there is no NVIDIA driver."
+    return None
+
+
+def _load_bridge() -> ctypes.CDLL:
+    _check_configuration()
+    library = cached_bridge(installed_pytorch())
+    try:
+        bridge = ctypes.CDLL(str(library))
+    except OSError as error:
+        raise Error(f"The bridge cannot be loaded ({error}). Delete it to rebuild it.") from error
+    bridge.gpuheap_bridge_install.restype = ctypes.c_char_p
+    bridge.gpuheap_bridge_is_current.restype = ctypes.c_bool
+    return bridge
+
+
+def _choose_paging_at_start() -> None:
+    """The bridge opens its heaps as PyTorch starts CUDA, or at once if that has happened."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        paging.choose()
+        return
+    start_cuda = torch._C._cuda_init
+
+    def _cuda_init() -> None:
+        paging.choose()
+        start_cuda()
+
+    torch._C._cuda_init = _cuda_init
+
+
+def _check_configuration() -> None:
+    import torch
+
+    chosen = settings.current()
+    if chosen.driver == "host":
+        raise Error("GPU tensors cannot live on the host driver. Use the cuda driver.")
+    backend = torch.cuda.get_allocator_backend()
+    if backend == "cudaMallocAsync":
+        variable = next(filter(os.getenv, ["PYTORCH_CUDA_ALLOC_CONF"]), "PYTORCH_ALLOC_CONF")
+        raise Error(f"{variable} asks for backend:cudaMallocAsync. Remove that option.")
+    if backend != "native":
+        raise Error(f"The program has put a {backend} allocator in place. Leave that out.")
+    if _is_set("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        raise Error("PYTORCH_NO_CUDA_MEMORY_CACHING rules out any heap. Unset it.")
+    if (
+        chosen.stitch
+        and not settings.observing()
+        and _is_set("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
+    ):
+        raise Error(
+            "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK registers whole segments with NCCL. "
+            "Use --no-stitch, or unset it."
+        )
+
+
+def _cleaning_up_failure(method: Callable[..., Any], bridge: ctypes.CDLL) -> Callable[..., Any]:
+    """PyTorch tells its allocator when a capture ends, but not when one fails."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except BaseException:
+            bridge.gpuheap_bridge_drop_failed_captures()
+            raise
+
+    return wrapper
+
+
+def _tunes_pinned_memory() -> bool:
+    variables = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+    return any("pinned_" in os.environ.get(variable, "") for variable in variables)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
+
+
+def _report_replacement(bridge: ctypes.CDLL) -> None:
+    if not bridge.gpuheap_bridge_is_current():
+        _adapters.warn_at_exit("The program gave PyTorch another allocator in place of gpuheap.")

@@ -1,0 +1,94 @@
+"""One process's recording, as arrays.
+
+A *change* is an allocation or a free. *Position* p is the state after the first p changes, so a
+block is live where `born <= p < died`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from gpuheap._analysis.stacks import Stacks
+from gpuheap.trace.schema import Header
+
+Integers = NDArray[numpy.integer[Any]]
+Mask = NDArray[numpy.bool_]
+
+NEVER = numpy.iinfo(numpy.int32).max
+
+
+@dataclass
+class Blocks:
+    """In the order of `born`."""
+
+    born: Integers
+    died: Integers
+    nbytes: Integers
+    ptr: Integers
+    heap: Integers
+    stream: Integers
+    library: Integers  # This and `name` index the history's `texts`.
+    name: Integers
+    stack: Integers
+    free_stack: Integers
+    inherited: Mask  # From before the first row.
+    by_collector: Mask
+
+
+@dataclass
+class Changes:
+    """Indexed by position. Entry 0 stands for the start, and changes nothing."""
+
+    time_ns: Integers
+    block: Integers
+    sign: Integers
+    live_bytes: Integers
+
+
+@dataclass
+class Marks:
+    """The rows that change no block, but for frames and heaps."""
+
+    op: Integers
+    position: Integers
+    time_ns: Integers
+    nbytes: Integers
+    heap: Integers
+    stack: Integers
+
+
+class HeapInfo(NamedTuple):
+    driver: str
+    device: int
+
+
+@dataclass
+class History:
+    path: str
+    header: Header
+    stacks: Stacks
+    texts: list[str]
+    heaps: dict[int, HeapInfo]
+    blocks: Blocks
+    changes: Changes
+    marks: Marks
+    refusals: list[str]  # The explanation in each `out_of_memory` row.
+    ended: bool
+    end_ns: int
+    problems: list[str]
+
+    @property
+    def last_position(self) -> int:
+        return len(self.changes.block) - 1
+
+    def position_at(self, time_ns: int) -> int:
+        return max(int(numpy.searchsorted(self.changes.time_ns, time_ns, "right")) - 1, 0)
+
+
+def totals(groups: Integers, amounts: Integers, length: int) -> Integers:
+    """Sum the amounts of each group, exactly."""
+    sums = numpy.zeros(length, numpy.int64)
+    numpy.add.at(sums, groups, amounts.astype(numpy.int64, copy=False))
+    return sums

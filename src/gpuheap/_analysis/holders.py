@@ -1,0 +1,144 @@
+"""Who holds the memory at a moment."""
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy
+import pyarrow
+
+from gpuheap._analysis.calls import Site
+from gpuheap._analysis.history import History, Integers, totals
+from gpuheap._analysis.roles import Role, roles_of
+
+
+class Grouping(enum.StrEnum):
+    LINE = "line"
+    LIBRARY = "library"
+    ROLE = "role"
+    MODULE = "module"
+    LIBRARY_FRAME = "library_frame"
+    NAME = "name"
+
+
+_NO_LABEL = {
+    Grouping.LINE: "(no line of your own)",
+    Grouping.LIBRARY: "(unknown)",
+    Grouping.ROLE: "",
+    Grouping.MODULE: "(outside any module's forward)",
+    Grouping.LIBRARY_FRAME: "(your own code)",
+    Grouping.NAME: "(unnamed)",
+}
+
+
+class Holder(NamedTuple):
+    label: str
+    nbytes: int
+    blocks: int
+    site: Site | None = None
+
+
+class Holdings(NamedTuple):
+    """The origins with live blocks at one position, the largest first."""
+
+    origins: Integers
+    nbytes: Integers
+    blocks: Integers
+
+    def part(self, start: int, stop: int | None = None) -> "Holdings":
+        return Holdings(*(column[start:stop].copy() for column in self))
+
+
+KEPT_BY_FOLDING = {Grouping.LINE, Grouping.LIBRARY, Grouping.ROLE}
+
+
+def _holdings(nbytes: Integers, blocks: Integers) -> Holdings:
+    live = numpy.flatnonzero(blocks)
+    live = live[numpy.argsort(-nbytes[live], kind="stable")]
+    return Holdings(live, nbytes[live], blocks[live])
+
+
+class Origins:
+    """Blocks that no grouping tells apart share an origin, so that few sums serve for all."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        blocks, texts = history.blocks, len(history.texts)
+        roles = roles_of(history)
+        self._trains = roles is not None
+        key = ((blocks.stack.astype(numpy.int64) * texts) + blocks.library) * texts + blocks.name
+        key = key * len(Role) + (0 if roles is None else roles)
+        encoded = pyarrow.array(key).dictionary_encode()
+        self._of_block = encoded.indices.to_numpy()
+        rest, self._role = divmod(encoded.dictionary.to_numpy(), len(Role))
+        rest, self._name = divmod(rest, texts)
+        self.stack, self._library = divmod(rest, texts)
+        site_stack = history.stacks.table(lambda context: context.site_stack)[self.stack]
+        key = (site_stack * numpy.int64(texts) + self._library) * len(Role) + self._role
+        _, firsts, kin = numpy.unique(key, return_index=True, return_inverse=True)
+        self._first_of_kin = firsts[kin]
+
+    def holdings(self, positions: Iterable[int]) -> Iterator[Holdings]:
+        """Take rising positions, in one pass over the changes."""
+        changes, count = self._history.changes, len(self.stack)
+        nbytes, blocks = numpy.zeros((2, count), numpy.int64)
+        done = 0
+        for position in positions:
+            since = slice(done + 1, position + 1)
+            done = position
+            signs = changes.sign[since]
+            changed, signs = changes.block[since][signs != 0], signs[signs != 0]
+            origins = self._of_block[changed]
+            nbytes += totals(origins, self._history.blocks.nbytes[changed] * signs, count)
+            blocks += totals(origins, signs, count)
+            yield _holdings(nbytes, blocks)
+
+    def folded(self, holdings: Holdings) -> Holdings:
+        """Let one origin stand for all that share its line, its library and its role."""
+        kin, count = self._first_of_kin[holdings.origins], len(self.stack)
+        return _holdings(totals(kin, holdings.nbytes, count), totals(kin, holdings.blocks, count))
+
+    def site(self, origin: int) -> Site | None:
+        return self._history.stacks.contexts[int(self.stack[origin])].site
+
+    def labels(self, origin: int) -> dict[Grouping, str]:
+        context = self._history.stacks.contexts[self.stack[origin]]
+        labels = {
+            Grouping.LINE: context.site,
+            Grouping.LIBRARY: self._history.texts[self._library[origin]],
+            Grouping.ROLE: self._trains and Role(self._role[origin]).label,
+            Grouping.MODULE: context.module,
+            Grouping.LIBRARY_FRAME: context.library_frame,
+            Grouping.NAME: self._history.texts[self._name[origin]],
+        }
+        return {by: str(label or _NO_LABEL[by]) for by, label in labels.items()}
+
+    def groupings(self, origins: Iterable[int]) -> list[Grouping]:
+        """Return those that have a label for any of the origins, with lines and libraries."""
+        useful = {Grouping.LINE, Grouping.LIBRARY}
+        for origin in origins:
+            useful |= {by for by, label in self.labels(origin).items() if label != _NO_LABEL[by]}
+        return [by for by in Grouping if by in useful]
+
+    def group(self, holdings: Holdings) -> dict[Grouping, list[Holder]]:
+        """A grouping that would label nothing has no holders."""
+        nbytes: dict[Grouping, Counter[str]] = {by: Counter() for by in Grouping}
+        blocks: dict[Grouping, Counter[str]] = {by: Counter() for by in Grouping}
+        sites = {}
+        for origin, size, count in zip(*(column.tolist() for column in holdings), strict=True):
+            labels = self.labels(origin)
+            sites[Grouping.LINE, labels[Grouping.LINE]] = self.site(origin)
+            for by, label in labels.items():
+                nbytes[by][label] += size
+                blocks[by][label] += count
+        useful = self.groupings(holdings.origins.tolist())
+        return {
+            by: [
+                Holder(label, size, blocks[by][label], sites.get((by, label)))
+                for label, size in nbytes[by].most_common()
+            ]
+            if by in useful
+            else []
+            for by in Grouping
+        }

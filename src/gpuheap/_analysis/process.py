@@ -1,0 +1,139 @@
+"""All that a report says about one process. It is small, so the history need not be kept."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy
+
+from gpuheap._analysis import forecast, leaks, timeline
+from gpuheap._analysis.calls import Site
+from gpuheap._analysis.findings import Finding, gravest_first
+from gpuheap._analysis.growth import growth
+from gpuheap._analysis.history import History
+from gpuheap._analysis.holders import Grouping, Holder, Origins
+from gpuheap._analysis.steps import loops_of
+from gpuheap._base.sizes import format_size
+from gpuheap._base.text import counted
+from gpuheap.errors import Error
+from gpuheap.trace.schema import Header, Op
+
+
+class Moment(NamedTuple):
+    position: int
+    time_ns: int
+    nbytes: int
+    holders: dict[Grouping, list[Holder]]
+
+
+class Refusal(NamedTuple):
+    """A request that ran out of memory."""
+
+    position: int
+    time_ns: int
+    nbytes: int
+    site: Site | None
+    explanation: str
+
+
+class Traffic(NamedTuple):
+    op: str
+    calls: int
+    nbytes: int
+
+
+@dataclass
+class Process:
+    path: str
+    header: Header
+    end_ns: int
+    allocations: int
+    peak_live_bytes: int  # This and the next are sums of each heap's own peak, as for `run`.
+    peak_held_bytes: int
+    peak_pinned_bytes: int
+    would_hold_bytes: int | None
+    heaps: list[timeline.HeapPeaks]
+    traffic: list[Traffic]
+    turns: int
+    peak: Moment
+    chosen: Moment | None
+    refusals: list[Refusal]
+    findings: list[Finding]
+    notes: list[str]
+    problems: list[str]  # With its file. They are among the notes too.
+
+
+def explain(history: History, origins: Origins, at_ns: int | None = None) -> Process:
+    header, heaps, loops = history.header, list(timeline.heap_peaks(history)), loops_of(history)
+    peak_live = sum(heap.peak_live_bytes for heap in heaps)
+    peak_held = sum(heap.peak_held_bytes for heap in heaps)
+    notes = [*history.problems, *_notes(history, peak_live)]
+    would_hold = None
+    if header.observed:
+        try:
+            would_hold = forecast.would_hold(history)
+        except Error as error:
+            notes.append(f"What gpuheap would have held is unknown. On the host driver: {error}")
+    chosen = None
+    if at_ns is not None:
+        chosen = _moment(history, origins, history.position_at(at_ns))._replace(time_ns=at_ns)
+    findings = *growth(history, loops), *leaks.freed_by_collector(history)
+    return Process(
+        path=history.path,
+        header=header,
+        end_ns=history.end_ns,
+        allocations=int((~history.blocks.inherited).sum()) + header.dropped_allocations,
+        peak_live_bytes=max(peak_live, header.dropped_peak_live_bytes),
+        peak_held_bytes=max(peak_held, header.dropped_peak_held_bytes),
+        peak_pinned_bytes=_peak_pinned(history),
+        would_hold_bytes=would_hold,
+        heaps=heaps,
+        traffic=list(_traffic(history)),
+        turns=len(loops[0].positions) if loops else 0,
+        peak=_moment(history, origins, int(history.changes.live_bytes.argmax())),
+        chosen=chosen,
+        refusals=list(_refusals(history)),
+        findings=gravest_first([*findings, *leaks.live_at_end(history)]),
+        notes=notes,
+        problems=history.problems,
+    )
+
+
+def _moment(history: History, origins: Origins, position: int) -> Moment:
+    (holdings,) = origins.holdings([position])
+    time_ns, nbytes = history.changes.time_ns[position], history.changes.live_bytes[position]
+    return Moment(position, int(time_ns), int(nbytes), origins.group(holdings))
+
+
+def _notes(history: History, peak_live: int) -> Iterator[str]:
+    header = history.header
+    if not (history.ended or history.problems):
+        yield "The recording has no end: the process or its writer was killed, or is still running."
+    if header.dropped_rows:
+        yield f"A size cap dropped the first {counted(header.dropped_rows, 'row')}."
+    if header.dropped_peak_live_bytes > peak_live:
+        yield (
+            f"The peak of {format_size(header.dropped_peak_live_bytes)} was in those rows. The "
+            "holders are those of the highest point since."
+        )
+
+
+def _peak_pinned(history: History) -> int:
+    marks = history.marks
+    rows = (marks.op == Op.ALLOC_PINNED) | (marks.op == Op.FREE_PINNED)
+    signs = numpy.where(marks.op[rows] == Op.ALLOC_PINNED, 1, -1)
+    return int(numpy.cumsum(marks.nbytes[rows] * signs).max(initial=0))
+
+
+def _traffic(history: History) -> Iterator[Traffic]:
+    for op in Op.UPLOAD, Op.DOWNLOAD, Op.COPY, Op.FILL:
+        if len(sizes := history.marks.nbytes[history.marks.op == op]):
+            yield Traffic(op.name.lower(), len(sizes), int(sizes.sum()))
+
+
+def _refusals(history: History) -> Iterator[Refusal]:
+    marks = history.marks
+    rows = numpy.flatnonzero(marks.op == Op.OUT_OF_MEMORY)
+    for row, explanation in zip(rows, history.refusals, strict=True):
+        numbers = int(marks.position[row]), int(marks.time_ns[row]), int(marks.nbytes[row])
+        yield Refusal(*numbers, history.stacks.contexts[marks.stack[row]].site, explanation)

@@ -1,0 +1,106 @@
+"""A recording's stacks as a tree, and what each says about who is allocating."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy
+from numpy.typing import NDArray
+
+from gpuheap._analysis import pytorch
+from gpuheap._analysis.calls import Call, Site
+from gpuheap._analysis.pytorch import Phase
+
+NO_STACK = 0
+
+_PLUMBING = {"python", "gpuheap"}
+_ARRAY_LIBRARIES = {"torch", "cupy", "cupyx", "numba", "numba_cuda", "numpy", "cuda"}
+# Since Python 3.12 a comprehension has no frame of its own, so only its text tells.
+_COMPREHENSION = re.compile(r"[\[({][^#]{0,200}\sfor\s")
+
+
+@dataclass(slots=True)
+class Context:
+    site: Site | None = None
+    site_stack: int = NO_STACK
+    library_frame: Call | None = None
+    """Inside `site`. A model's line says more than the line of PyTorch that it calls."""
+    module: str | None = None
+    phase: Phase = Phase.NONE
+    entry: int = NO_STACK
+    """The stack that began the outermost phase, such as one line's call of a model."""
+    constructing: str | None = None
+    in_comprehension: bool = False
+    generating: bool = False
+    outer_module: str | None = None  # The innermost that is not one of PyTorch's own.
+    awaits_forward: bool = False  # Hooks and decorators come between a module's call and it.
+
+
+class Stacks:
+    """Numbered densely from 1, each after its parent."""
+
+    def __init__(self) -> None:
+        self.parents = [NO_STACK]
+        self.calls = [Call("", 0, "", "python")]
+        self.contexts = [Context()]
+
+    def add(self, parent: int, call: Call) -> int:
+        stack = len(self.parents)
+        self.parents.append(parent)
+        self.calls.append(call)
+        self.contexts.append(_enter(self.contexts[parent], call, stack))
+        return stack
+
+    def path(self, stack: int) -> list[int]:
+        """Return a stack's ancestors and itself, outermost first."""
+        path = []
+        while stack != NO_STACK:
+            path.append(stack)
+            stack = self.parents[stack]
+        return path[::-1]
+
+    def within(self, ancestor: int) -> NDArray[numpy.bool_]:
+        """Whether each stack is that one, or continues it."""
+        within = [False] * ancestor + [True]
+        for parent in self.parents[ancestor + 1 :]:
+            within.append(within[parent])
+        return numpy.array(within)
+
+    def table(self, number_of: Callable[[Context], int]) -> NDArray[numpy.int32]:
+        """Return a number for each stack, to be looked up for many blocks at once."""
+        return numpy.fromiter(map(number_of, self.contexts), numpy.int32, len(self.contexts))
+
+    def sites(self) -> tuple[list[Site | None], NDArray[numpy.int32]]:
+        """Return the distinct sites, and each stack's index among them."""
+        indices: dict[Site | None, int] = {}
+        of_stack = self.table(lambda context: indices.setdefault(context.site, len(indices)))
+        return list(indices), of_stack
+
+
+def _enter(outer: Context, call: Call, stack: int) -> Context:
+    context = replace(outer)
+    if call.library is None:
+        context.site, context.library_frame = Site(call.file, call.line, call.source), None
+        context.site_stack = stack
+        context.in_comprehension |= bool(_COMPREHENSION.search(call.source))
+    elif _says_more(call, outer.library_frame):
+        context.library_frame = call
+    if phase := pytorch.phase_begun_by(call):
+        context.phase, context.entry = phase, outer.entry or stack
+    context.constructing = pytorch.class_of(call, "__init__") or outer.constructing
+    context.generating |= pytorch.generates_text(call)
+    if pytorch.calls_a_module(call):
+        context.awaits_forward = True
+    elif outer.awaits_forward and (module := pytorch.class_of(call, "forward")):
+        context.awaits_forward = False
+        if call.library != "torch":
+            context.module = context.outer_module = module
+        else:
+            context.module = f"{module} in {outer.outer_module}" if outer.outer_module else module
+    return context
+
+
+def _says_more(call: Call, outer: Call | None) -> bool:
+    if call.library in _PLUMBING:
+        return False
+    return call.library not in _ARRAY_LIBRARIES or not outer or outer.library in _ARRAY_LIBRARIES

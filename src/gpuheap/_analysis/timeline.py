@@ -1,0 +1,98 @@
+"""Live and held bytes over time, and their peaks."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy
+
+from gpuheap._analysis.history import HeapInfo, History, Integers
+from gpuheap.trace.schema import Op
+
+
+class Series(NamedTuple):
+    """Each value stands from its time until the next."""
+
+    time_ns: Integers
+    nbytes: Integers
+
+    def spans(self, count: int) -> list[tuple[int, int]]:
+        """Cut into equal stretches of time, and return the index range of each that has points."""
+        first, last = int(self.time_ns[0]), int(self.time_ns[-1])
+        edges = [first + (last - first) * part // count for part in range(1, count)]
+        cuts = [0, *numpy.searchsorted(self.time_ns, edges).tolist(), len(self.time_ns)]
+        return [(start, stop) for start, stop in itertools.pairwise(cuts) if start < stop]
+
+    def crests(self, count: int) -> list[int]:
+        """Return the index of each stretch's highest point, or all if they are that few."""
+        if len(self.nbytes) <= count:
+            return list(range(len(self.nbytes)))
+        return [start + int(self.nbytes[start:stop].argmax()) for start, stop in self.spans(count)]
+
+    def thinned(self, points: int) -> "Series":
+        """Keep each stretch's highest, lowest and last point, so that no spike is lost."""
+        if len(self.nbytes) <= points:
+            return self
+        kept = {0, *self.crests(points // 3)}
+        for start, stop in self.spans(points // 3):
+            kept |= {start + int(self.nbytes[start:stop].argmin()), stop - 1}
+        return Series(self.time_ns[sorted(kept)], self.nbytes[sorted(kept)])
+
+
+class HeapPeaks(NamedTuple):
+    driver: str
+    device: int
+    peak_live_bytes: int
+    peak_held_bytes: int
+
+
+def live(history: History) -> Series:
+    """Indexed by position."""
+    return Series(history.changes.time_ns, history.changes.live_bytes)
+
+
+def held(history: History) -> Series:
+    marks = history.marks
+    rows = marks.op == Op.HELD
+    levels, heaps = marks.nbytes[rows], marks.heap[rows]
+    rises = numpy.zeros(len(levels), numpy.int64)
+    for own in _by_heap(heaps).values():
+        rises[own] = numpy.diff(levels[own], prepend=0)
+    return Series(
+        numpy.concatenate([history.changes.time_ns[:1], marks.time_ns[rows]]),
+        numpy.concatenate([[0], numpy.cumsum(rises)]),
+    )
+
+
+def heap_peaks(history: History) -> Iterator[HeapPeaks]:
+    marks = history.marks
+    rows = marks.op == Op.HELD
+    levels = marks.nbytes[rows]
+    peak_held = {heap: int(levels[own].max()) for heap, own in _by_heap(marks.heap[rows]).items()}
+    peak_live = _peak_live_by_heap(history)
+    for heap in sorted(peak_live.keys() | peak_held.keys()):
+        driver, device = history.heaps.get(heap, HeapInfo("", 0))
+        yield HeapPeaks(driver, device, peak_live.get(heap, 0), peak_held.get(heap, 0))
+
+
+def changes_by_heap(history: History) -> dict[int, Integers]:
+    """Return the positions at which each heap changed."""
+    positions = numpy.flatnonzero(history.changes.sign).astype(numpy.int32)
+    heaps = history.blocks.heap[history.changes.block[positions]]
+    return {heap: positions[own] for heap, own in _by_heap(heaps).items()}
+
+
+def _peak_live_by_heap(history: History) -> dict[int, int]:
+    heaps, live_bytes = history.blocks.heap, history.changes.live_bytes
+    if len(heaps) and heaps.min() == heaps.max():
+        return {int(heaps[0]): int(live_bytes.max())}
+    return {
+        heap: int(numpy.cumsum(live_bytes[own] - live_bytes[own - 1]).max())
+        for heap, own in changes_by_heap(history).items()
+    }
+
+
+def _by_heap(heaps: Integers) -> dict[int, Integers]:
+    order = numpy.argsort(heaps, kind="stable")
+    parts = numpy.split(order, numpy.flatnonzero(numpy.diff(heaps[order])) + 1)
+    return {int(heaps[part[0]]): part for part in parts if len(part)}

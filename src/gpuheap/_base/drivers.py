@@ -1,0 +1,86 @@
+"""Choosing between the two drivers, and what each finds on this machine."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuheap import _core
+from gpuheap._base import settings
+from gpuheap.errors import Error, FallbackWarning, InvalidArgumentError
+
+_LARGEST_HOST_DEVICE = 2**40  # A heap reserves addresses for twice its device.
+
+_cuda_has_worked = False
+
+
+class DeviceInfo(NamedTuple):
+    index: int  # type: ignore[assignment]
+    name: str
+    total_bytes: int
+    free_bytes: int
+    virtual_memory: bool
+
+
+def resolve(name: str | None) -> str:
+    """Return the driver to use. Unless that is settled as "host", this initialises CUDA."""
+    chosen = settings.parse_driver(name) or settings.current().driver
+    if chosen == "host":
+        return chosen
+    problem = cuda_problem()
+    if problem is None:
+        return "cuda"
+    # In a forked child CUDA stops working. Host memory must not take its place there.
+    if chosen == "cuda" or _cuda_has_worked:
+        raise Error(f"The cuda driver cannot be used. {problem}")
+    if cuda_library_loads() and "CUDA_ERROR_NO_DEVICE" not in problem:
+        warnings.warn(f"gpuheap uses host memory, not the GPU. {problem}", FallbackWarning, 2)
+    return "host"
+
+
+def open_device(name: str | None, device: int) -> _core.Driver:
+    if isinstance(device, bool) or not isinstance(device, int) or not 0 <= device < 2**31:
+        raise InvalidArgumentError(f"A device is a number from 0 up, not {device!r}.")
+    return _core.open_driver(resolve(name), device)
+
+
+@contextlib.contextmanager
+def host_device_of_at_least(nbytes: int) -> Iterator[None]:
+    """Let the host's first device stand in for a larger GPU, for heaps made and closed inside."""
+    device = _core.open_driver("host", 0)
+    assert isinstance(device, _core.HostDriver)
+    usual = device.total_bytes
+    device.resize(max(usual, min(nbytes, _LARGEST_HOST_DEVICE)))
+    try:
+        yield
+    finally:
+        device.resize(usual)
+
+
+def cuda_problem() -> str | None:
+    """Say why no GPU can be used, if so. This initialises CUDA."""
+    global _cuda_has_worked
+    try:
+        _core.device_count("cuda")
+    except Error as error:
+        return str(error)
+    _cuda_has_worked = True
+    return None
+
+
+def cuda_library_loads() -> bool:
+    return cuda_version() is not None
+
+
+def cuda_version() -> tuple[int, int] | None:
+    """Return the newest CUDA that the installed driver supports, without initialising it."""
+    version = _core.cuda_version()
+    return None if version is None else (version // 1000, version % 1000 // 10)
+
+
+def devices(driver: str) -> list[DeviceInfo]:
+    opened = [_core.open_driver(driver, number) for number in range(_core.device_count(driver))]
+    return [
+        DeviceInfo(d.device, d.device_name, d.total_bytes, d.free_bytes(), d.virtual_memory)
+        for d in opened
+    ]

@@ -1,0 +1,111 @@
+"""What the processes of a job leave in a folder, for the summary of `gpuheap run`."""
+
+import contextlib
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuheap import _core
+from gpuheap._base.settings import RUN_DIRECTORY_VARIABLE
+from gpuheap._base.stats import LibraryStats
+
+_RECORD = struct.Struct("=12Q")  # Ledger::Record in cpp/heap/ledger.hpp
+_LIBRARY = struct.Struct("=3Q")  # After it, for each library.
+_FILE_NAME = r"heap-(?P<host>.*?)(?:-rank(?P<rank>\d+))?-pid\d+-\w{6}"  # See process_label.hpp.
+
+
+class HeapRecord(NamedTuple):
+    host: str
+    rank: int | None
+    pid: int
+    driver: str
+    device: int
+    shared: bool
+    allocations: int
+    peak_live_bytes: int
+    peak_held_bytes: int
+    stitched_allocations: int
+    libraries: dict[str, LibraryStats]
+
+
+class RunLog(NamedTuple):
+    heaps: list[HeapRecord]
+    notes: list[str]
+    shortages: dict[int, str]  # The last out-of-memory error of each process, the earliest first.
+    evidence: list[bytes]  # What the checker saw in each process.
+
+
+def note(text: str) -> bool:
+    """Add a line to the summary. Return False if there will be no summary."""
+    if directory := _own_directory():
+        with _ignoring_failure(), Path(directory, "notes").open("ab") as notes:
+            notes.write(" ".join(text.split()).encode(errors="backslashreplace") + b"\n")
+            return True
+    return False
+
+
+def keep_shortage(text: str) -> None:
+    """Save it before the error is raised, since a launcher may kill the process soon after."""
+    if directory := _own_directory():
+        with _ignoring_failure():
+            Path(directory, f"shortage-{os.getpid()}").write_text(text, "utf-8", "backslashreplace")
+
+
+def read(directory: Path) -> RunLog:
+    heaps = list(filter(None, map(_read_record, directory.glob("heap-*"))))
+    heaps.sort(key=lambda heap: (heap.host, heap.rank or 0, heap.pid, heap.driver, heap.device))
+    notes = directory / "notes"
+    lines = notes.read_text("utf-8", errors="replace").splitlines() if notes.exists() else []
+    shortages = {
+        int(path.name.removeprefix("shortage-")): path.read_text("utf-8", errors="replace")
+        for path in sorted(directory.glob("shortage-*"), key=lambda path: path.stat().st_mtime_ns)
+    }
+    evidence = [path.read_bytes() for path in sorted(directory.glob("evidence-*"))]
+    return RunLog(heaps, list(dict.fromkeys(lines)), shortages, evidence)
+
+
+def _own_directory() -> str | None:
+    """It is gone if this process has outlived its `gpuheap run`, and anybody can take its name."""
+    if directory := os.environ.get(RUN_DIRECTORY_VARIABLE):
+        with _ignoring_failure():
+            if os.lstat(directory).st_uid == os.geteuid():
+                return directory
+    return None
+
+
+@contextlib.contextmanager
+def _ignoring_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if _core.is_interrupt(error):  # An alarm's handler often raises TimeoutError.
+            raise
+
+
+def _read_record(path: Path) -> HeapRecord | None:
+    name, record = re.fullmatch(_FILE_NAME, path.name, re.DOTALL), path.read_bytes()
+    if name is None or len(record) != _RECORD.size + len(_core.LIBRARIES) * _LIBRARY.size:
+        return None  # Its process was killed while it made the file.
+    pid, on_cuda, device, shared, *stats = _RECORD.unpack_from(record)
+    _, peak_live, _, peak_held, _, allocations, stitched, _ = stats
+    shares = map(LibraryStats._make, _LIBRARY.iter_unpack(record[_RECORD.size :]))
+    return HeapRecord(
+        host=name["host"],
+        rank=None if name["rank"] is None else int(name["rank"]),
+        pid=pid,
+        driver="cuda" if on_cuda else "host",
+        device=device,
+        shared=bool(shared),
+        allocations=allocations,
+        peak_live_bytes=peak_live,
+        peak_held_bytes=peak_held,
+        stitched_allocations=stitched,
+        libraries={
+            library: share
+            for library, share in zip(_core.LIBRARIES, shares, strict=True)
+            if share.allocations > 0
+        },
+    )

@@ -1,0 +1,71 @@
+"""What a heap says of its memory, and how that is shown."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpuheap._base.sizes import format_size
+
+_COLUMNS = ("", "now", "peak", "allocations")
+
+
+class LibraryStats(NamedTuple):
+    """One library's share of a heap. Held bytes belong to no library."""
+
+    live_bytes: int
+    peak_live_bytes: int
+    allocations: int
+
+
+class Stats(NamedTuple):
+    """Live bytes were requested and not yet freed. Held bytes were taken from the driver.
+
+    `libraries` has an entry for each library that has allocated, such as "torch" or "cupy".
+    """
+
+    live_bytes: int
+    peak_live_bytes: int
+    held_bytes: int
+    peak_held_bytes: int
+    live_blocks: int
+    allocations: int
+    stitched_allocations: int
+    mapping_calls: int
+    libraries: Mapping[str, LibraryStats]
+
+    def __str__(self) -> str:
+        rows = [_COLUMNS, *self._rows()]
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip()
+            for name, *cells in rows
+        )
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        body = "".join(_html_row(row, "td") for row in self._rows())
+        return f"<table><thead>{_html_row(_COLUMNS, 'th')}</thead><tbody>{body}</tbody></table>"
+
+    def _rows(self) -> list[Sequence[str]]:
+        rows: list[Sequence[str]] = [
+            ("held", format_size(self.held_bytes), format_size(self.peak_held_bytes), "")
+        ]
+        live: dict[str, Stats | LibraryStats] = {"live": self}
+        live |= {f"  {name}": share for name, share in self.libraries.items()}
+        for name, part in live.items():
+            now, peak = format_size(part.live_bytes), format_size(part.peak_live_bytes)
+            rows.append((name, now, peak, f"{part.allocations:,}"))
+        return rows
+
+
+def from_native(
+    figures: tuple[int, int, int, int, int, int, int, int, dict[str, tuple[int, int, int]]],
+) -> Stats:
+    return Stats(*figures[:8], {name: LibraryStats(*share) for name, share in figures[8].items()})
+
+
+def _html_row(cells: Sequence[str], tag: str) -> str:
+    name, *figures = cells
+    heading = f'<th style="text-align: left; white-space: pre">{name}</th>'
+    return f"<tr>{heading}{''.join(f'<{tag}>{figure}</{tag}>' for figure in figures)}</tr>"

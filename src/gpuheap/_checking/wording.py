@@ -1,0 +1,112 @@
+"""What an error's finding says."""
+
+import re
+
+from gpuheap._base.text import counted
+from gpuheap._checking.evidence import Block, Deed, Tally
+
+KINDS = {
+    **dict.fromkeys(["overrun", "underrun", "overread", "refused-range", "fault"], "out-of-bounds"),
+    **dict.fromkeys(["guard-read", "guard-write", "guard-access"], "out-of-bounds"),
+    **dict.fromkeys(["stale-write", "stale-read", "refused-stale"], "use-after-free"),
+    **dict.fromkeys(["trap", "replay"], "use-after-free"),
+    **dict.fromkeys(["invalid-free", "driver-free"], "invalid-free"),
+    "double-free": "double-free",
+    "unwritten": "uninitialized",
+    "race": "stream-race",
+}
+
+_LONGEST_NAME = 60
+_VERBS = {
+    **dict.fromkeys(["overrun", "underrun", "guard-write", "stale-write"], "wrote"),
+    **dict.fromkeys(["overread", "guard-read", "stale-read"], "read"),
+}
+_TELL_OF_STREAM = {"torch": "tensor.record_stream(stream)", "gpuheap": "buffer.used_on(stream)"}
+
+
+def kernel_name(demangled: str) -> str:
+    """Without the tags that Numba puts in its symbols."""
+    return re.sub(r"\[abi:[^\]]*\]", "", demangled)
+
+
+def message(tally: Tally) -> str:
+    block = tally.block
+    text = _without_block(tally) if block is None else _about_block(tally, block)
+    return f"{text} It happened to {tally.blocks:,} blocks." if block and tally.blocks > 1 else text
+
+
+def _without_block(tally: Tally) -> str:
+    if tally.what == "invalid-free":
+        return f"The program tried to free {tally.begin:#x}, which is in no block."
+    hint = "" if tally.culprit else " --precise names the kernel."
+    return f"{_who(tally.culprit)} touched an address with no memory, and killed the context.{hint}"
+
+
+def _about_block(tally: Tally, block: Block) -> str:
+    who, one = _who(tally.culprit), f"a block of {counted(block.nbytes, 'byte')}"
+    offset, length = tally.begin - block.begin, tally.end - tally.begin
+    verb = _VERBS.get(tally.what, "touched")
+    side = "before the start" if offset < 0 else "past the end"
+    part = f"{counted(length, 'byte')} at offset {offset:,}"
+    match tally.what:
+        case "overrun" | "underrun" | "overread":
+            if block.room_begin == tally.begin or block.room_end == tally.end:
+                part += ", which is as far as can be seen"
+            return f"{who} {verb} {side} of {one}: {part}.{_how_to_learn_who(tally)}"
+        case "guard-read" | "guard-write" | "guard-access":
+            return f"The program {verb} {side} of {one}, at offset {offset:,}."
+        case "refused-range":
+            return f"A copy or fill of {part} ran past the end of {one}, and was refused."
+        case "fault":
+            others = len(tally.other_blocks)
+            doubt = f" That is the likeliest of the {others + 1} that it was given." * bool(others)
+            return (
+                f"{who} touched an address with no memory, probably outside {one}, and killed "
+                f"the context.{doubt}"
+            )
+        case "stale-write" | "stale-read":
+            return f"{who} {verb} {part} of {one} after its free.{_how_to_learn_who(tally)}"
+        case "refused-stale":
+            return f"A copy or fill named {part} of {one} after its free, and was refused."
+        case "trap":
+            return f"{who} used the address of {one} after its free, and killed the context."
+        case "replay":
+            doubt = " Its address may only be left over in a kernel's arguments." * (not tally.sure)
+            return (
+                f"A graph was replayed after the free of {one} that it uses.{doubt} Keep a "
+                "graph's inputs alive for as long as the graph."
+            )
+        case "double-free":
+            return f"{one.capitalize()} was freed a second time."
+        case "invalid-free":
+            where = f"offset {offset:,} of {one}" if offset else f"{one} that is {block.library}'s"
+            return f"The program tried to free {where}."
+        case "driver-free":
+            return f"CUDA was asked to free {one} that is the heap's."
+        case "unwritten":
+            hint = " If it is filled only in part on purpose, copy only that part." * (
+                not tally.sure
+            )
+            some = part.capitalize() if tally.sure else f"At least {part}"
+            return f"{some} of {one} went to the host, and nothing had written them.{hint}"
+        case _:
+            doubt = " The address may only have been at hand, and not used." * (not tally.sure)
+            tell = _TELL_OF_STREAM.get(block.library)
+            return (
+                f"{who} on another stream may still use {one} when it is freed.{doubt} Make the "
+                f"block's stream wait for that one first{f', or call {tell}' if tell else ''}."
+            )
+
+
+def _who(deed: Deed | None) -> str:
+    if deed is None:
+        return "Something"
+    if deed.name is None:
+        return "An upload" if deed.kind == "upload" else f"A {deed.kind}"
+    # The finding has the whole name, which can fill a screen.
+    name = kernel_name(deed.name).removeprefix("void ").replace("(anonymous namespace)::", "")
+    return f"The {deed.kind} {(re.split(r'(?<=.)[<(]', name)[0])[:_LONGEST_NAME]}"
+
+
+def _how_to_learn_who(tally: Tally) -> str:
+    return " --precise tells which of the suspects." if len(tally.suspects) > 1 else ""

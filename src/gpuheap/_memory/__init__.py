@@ -1,0 +1,1 @@
+"""Heaps, views and sharing, and what happens when memory runs short."""

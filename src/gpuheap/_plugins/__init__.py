@@ -1,0 +1,1 @@
+"""The IPython extension and the pytest plugin."""

@@ -1,0 +1,42 @@
+"""`%load_ext gpuheap`, and the `%gpuheap` magic that it adds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuheap import _core
+from gpuheap._base.sizes import format_size
+from gpuheap._launching.installation import install
+from gpuheap._memory import heaps
+from gpuheap.errors import InvalidArgumentError
+
+
+def load_ipython_extension(shell: Any) -> None:
+    # First, so that the magic is there even if a library cannot be hooked.
+    shell.register_magic_function(_show_heaps, "line", "gpuheap")
+    install()
+
+
+def _show_heaps(line: str) -> None:
+    """Show what each shared heap holds, and for which library."""
+    from IPython.display import display
+
+    if line.strip():
+        raise InvalidArgumentError("%gpuheap takes no arguments. Use gpuheap.install(limit=...).")
+    used = list(_used_heaps())
+    for heap in used:
+        limit = "" if heap.limit is None else f", limit {format_size(heap.limit)}"
+        print(f"{heap.driver}:{heap.device}{limit}")
+        display(heap.stats())
+    if not used:
+        print("Nothing has used the heap yet.")
+
+
+def _used_heaps() -> Iterator[heaps.Heap]:
+    from gpuheap._adapters import libcuda
+
+    # Asking must not be what initialises CUDA.
+    for driver, count in ("cuda", libcuda.device_count()), ("host", _core.device_count("host")):
+        for device in range(count):
+            heap = heaps.heap(device, driver=driver)
+            if heap.stats().allocations > 0:
+                yield heap

@@ -1,0 +1,155 @@
+"""What the page's script draws for one process, in a size that does not grow with the trace."""
+
+import json
+from collections.abc import Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy
+
+from gpuheap._analysis import timeline
+from gpuheap._analysis.calls import Call
+from gpuheap._analysis.history import History
+from gpuheap._analysis.holders import KEPT_BY_FOLDING, Grouping, Holdings, Origins
+from gpuheap._analysis.process import Process
+from gpuheap._analysis.stacks import NO_STACK
+from gpuheap._reports.finding_text import place
+
+Charts = dict[str, Any]
+
+BYTES_FOR_ALL_PROCESSES = 3_500_000
+
+_MOST_POINTS = 3000
+_MOST_MOMENTS = 150
+_MOST_HOLDERS = 4000  # At a moment with a name. The others get a tenth.
+_LONGEST_TEXT = 300
+_SMALLER_HOLDERS = "(smaller holders)"
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class _Holders(NamedTuple):
+    largest: Holdings
+    folded: Holdings
+
+
+def charts_of(history: History, origins: Origins, process: Process, budget: int) -> Charts:
+    """Give up detail until the JSON has no more bytes than the budget."""
+    named = {history.last_position: "the end"}
+    named |= {refusal.position: "out of memory" for refusal in process.refusals[-3:]}
+    named[process.peak.position] = "the peak"
+    if process.chosen:
+        named[process.chosen.position] = "the chosen moment"
+    live, held = timeline.live(history), timeline.held(history)
+    positions = sorted({*live.crests(_MOST_MOMENTS), *named})
+    holdings = {
+        position: _Holders(each.part(0, _MOST_HOLDERS), origins.folded(each.part(_MOST_HOLDERS)))
+        for position, each in zip(positions, origins.holdings(positions), strict=True)
+    }
+    for coarseness in 1, 2, 4, 8, 16, 32, 64, 256, 1024:
+        tables, points = _Tables(history, origins), max(_MOST_POINTS // coarseness, 30)
+        kept = sorted({*positions[:: max(coarseness // 2, 1)], *named})
+        most = _MOST_HOLDERS // coarseness
+        moments = [
+            {
+                "title": named.get(position, ""),
+                "seconds": int(live.time_ns[position]) / 1e9,
+                "nbytes": int(live.nbytes[position]),
+                "holders": tables.holders(
+                    holdings[position], most if position in named else most // 10
+                ),
+            }
+            for position in kept
+        ]
+        charts = {
+            "live": _points(live.thinned(points), history.end_ns),
+            "held": _points(held.thinned(points), history.end_ns),
+            "refusals": [refusal.time_ns / 1e9 for refusal in process.refusals[-20:]],
+            "moments": moments,
+            "first": kept.index((process.chosen or process.peak).position),
+            **tables.as_json(),
+        }
+        if _size_in_page(charts) <= budget:
+            break
+    return charts
+
+
+def _size_in_page(charts: Charts) -> int:
+    text = json.dumps(charts, separators=(",", ":"))
+    return len(text) + 5 * sum(map(text.count, "<>&'"))
+
+
+def _points(series: timeline.Series, end_ns: int) -> dict[str, list[float]]:
+    times = [*series.time_ns.tolist(), max(end_ns, int(series.time_ns[-1]))]
+    nbytes = [*series.nbytes.tolist(), int(series.nbytes[-1])]
+    return {"seconds": [round(time / 1e9, 6) for time in times], "nbytes": nbytes}
+
+
+class _Numbering(Generic[Key]):
+    def __init__(self) -> None:
+        self.keys: dict[Key, int] = {}
+
+    def __call__(self, key: Key) -> int:
+        return self.keys.setdefault(key, len(self.keys))
+
+
+class _Tables:
+    """Only the origins, stacks and texts that some moment shows, each once."""
+
+    def __init__(self, history: History, origins: Origins) -> None:
+        self._stacks, self._origins = history.stacks, origins
+        self._text: _Numbering[str] = _Numbering()
+        self._call: _Numbering[Call] = _Numbering()
+        self._origin: _Numbering[tuple[int, bool]] = _Numbering()
+        self._stack_numbers = {NO_STACK: -1}
+        self._stack_rows: list[tuple[int, int]] = []
+
+    def holders(self, holders: _Holders, most: int) -> list[tuple[int, ...]]:
+        """The smaller ones are folded, so that lines, libraries and roles still add up."""
+        rest = map(numpy.concatenate, zip(holders.largest.part(most), holders.folded, strict=True))
+        parts = {False: holders.largest, True: self._origins.folded(Holdings(*rest))}
+        return [
+            (self._origin((origin, is_folded)), nbytes, blocks)
+            for is_folded, part in parts.items()
+            for origin, nbytes, blocks in numpy.transpose(part.part(0, most)).tolist()
+        ]
+
+    def as_json(self) -> Charts:
+        origins = [self._origin_row(*key) for key in self._origin.keys]
+        calls = [
+            [self._text(call.function), self._text(call.place), self._text(call.library or "")]
+            for call in self._call.keys
+        ]
+        return {
+            "groupings": self._origins.groupings(origin for origin, _ in self._origin.keys),
+            "remainder": _SMALLER_HOLDERS,
+            "origins": origins,
+            "stacks": self._stack_rows,
+            "calls": calls,
+            "texts": [_shortened(text) for text in self._text.keys],
+        }
+
+    def _origin_row(self, origin: int, is_folded: bool) -> list[int]:
+        """Its stack, its source line, and its label in each grouping."""
+        site, labels = self._origins.site(origin), self._origins.labels(origin)
+        stack = int(self._origins.stack[origin])
+        if site:
+            labels[Grouping.LINE] = place(site)
+        if is_folded:
+            stack = self._stacks.contexts[stack].site_stack
+            labels |= dict.fromkeys(labels.keys() - KEPT_BY_FOLDING, _SMALLER_HOLDERS)
+        texts = site.source if site else "", *(labels[by] for by in Grouping)
+        return [self._stack(stack), *map(self._text, texts)]
+
+    def _stack(self, stack: int) -> int:
+        numbers = self._stack_numbers
+        for step in self._stacks.path(stack):
+            if step not in numbers:
+                numbers[step] = len(self._stack_rows)
+                parent = numbers[self._stacks.parents[step]]
+                self._stack_rows.append((parent, self._call(self._stacks.calls[step])))
+        return numbers[stack]
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"

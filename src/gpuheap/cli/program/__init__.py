@@ -1,1 +1,0 @@
-"""Running a user's program as a child that cannot tell it is one."""
