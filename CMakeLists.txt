@@ -40,8 +40,8 @@ target_link_options(gpuheap PRIVATE LINKER:-Bsymbolic-functions)
 # The fast path crosses four files, and should compile to one function.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT can_optimise_at_link_time)
-if(can_optimise_at_link_time AND NOT GPUHEAP_SANITIZE)
-  set_target_properties(gpuheap PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+if(can_optimise_at_link_time)
+  set_target_properties(gpuheap PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endif()
 
 if(GPUHEAP_TESTS)
