@@ -11,7 +11,7 @@ import pytest
 from support.processes import python
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 
 # What a page leaves to its reader, and what must hold after its examples.
 AROUND = {

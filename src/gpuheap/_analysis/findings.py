@@ -17,7 +17,7 @@ class Mention(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """One error, warning or piece of advice. docs/checking.md explains the fields."""
+    """One error, warning or piece of advice. docs/reference/checking.md explains the fields."""
 
     kind: str
     severity: Severity

@@ -1,4 +1,4 @@
-"""A report for programs. docs/reports.md lists the keys."""
+"""A report for programs. docs/reference/reports.md lists the keys."""
 
 from gpuheap._analysis.calls import Site
 from gpuheap._analysis.holders import Grouping, Holder

@@ -1,4 +1,4 @@
-"""The layout of a recording: one Arrow IPC stream, which docs/trace-format.md describes."""
+"""The layout of a recording, one Arrow IPC stream. See docs/reference/trace-format.md."""
 
 import enum
 import json
