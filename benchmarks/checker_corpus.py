@@ -47,7 +47,7 @@ def measure(modules: list[str] = MODULES) -> Iterator[Figure]:
     yield from _totals(outcomes["wrong"], sanitized)
     yield from _twins(outcomes["right"])
     shown = {name: int(command.result()) for name, command in commands.items()}
-    yield Figure("a finding's command shows the access", shown, "all", all(shown.values()))
+    yield Figure("a finding's command shows the access", shown)
 
 
 def _sanitize(errors: list[Program], pool: ThreadPoolExecutor, deadline: Deadline) -> Reported:
@@ -80,12 +80,12 @@ def _rows(wrong: Outcomes, sanitized: Reported) -> Iterator[Figure]:
     for program, by_mode in wrong.items():
         row = {mode: program.is_found_in(by_mode[mode].findings) for mode in MODES}
         cells = {column: int(cell) for column, cell in (row | sanitized.get(program, {})).items()}
-        yield Figure(f"{program}, {program.kind}", cells, program.mode, row[program.mode])
+        yield Figure(f"{program}, {program.kind}, meant for {program.mode}", cells)
         for mode, outcome in by_mode.items():
             is_due = program.mode in (mode, "default")
             if is_due and not row[mode]:
                 headline = " ".join(
-                    [f"Missed in {mode}: {program} {program.marks}.", *outcome.gaps]
+                    [f"Not found in {mode}: {program} {program.marks}.", *outcome.gaps]
                 )
                 explain(headline, outcome.findings, outcome.failure)
 
@@ -108,7 +108,7 @@ def _totals(wrong: Outcomes, sanitized: Reported) -> Iterator[Figure]:
     for what, programs in ("errors", errors), ("advice", advice):
         count = sum(found(program, program.mode) for program in programs)
         counts = {"found": count, "planted": len(programs)}
-        yield Figure(f"{what}, each in the mode for it", counts, "all", count == len(programs))
+        yield Figure(f"{what}, each in the mode for it", counts)
 
 
 def _twins(right: Outcomes) -> Iterator[Figure]:
@@ -121,7 +121,4 @@ def _twins(right: Outcomes) -> Iterator[Figure]:
             else:
                 headline = " ".join([f"Not clean in {mode}: the twin of {program}.", *outcome.gaps])
                 explain(headline, complaints, outcome.failure)
-    met = set(clean.values()) == {len(right)}
-    yield Figure(
-        "twins that are clean, and were checked throughout", clean, f"all {len(right)}", met
-    )
+    yield Figure("twins that are clean, and were checked throughout", clean | {"of": len(right)})

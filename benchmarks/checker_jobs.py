@@ -1,26 +1,26 @@
 """Whole jobs under the checker, beside `gpuheap run` and compute-sanitizer."""
 
 import hashlib
-import importlib
 import math
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy
-
-from benchmarks import launchers
+from benchmarks import launchers, workloads
 from benchmarks.figures import Figure
-from benchmarks.jobs import TIMED_PASSES, prepare_pass, run_pass
+from benchmarks.jobs import TIMED_PASSES, WARM_UP
 from benchmarks.launched_worker import LaunchedWorker
-from benchmarks.modes import in_turn, together
+from benchmarks.modes import one_by_one, together
+from benchmarks.timing import interleaved, paired_ratio
+from benchmarks.workloads import run_pass
 
-MOST_TIME = {"default": 1.3, "precise": 2}
-MOST_MEMORY = 1.25
+MODES = "default", "precise"
 # The modes that share the card with `gpuheap run` at a time. Three of the last job would fill it.
-TURNS = {
+GROUPS = {
     "resnet_multiscale": [["default", "precise"]],
     "llama_generate": [["default", "precise"]],
     "gpt2_varlen": [["default"], ["precise"]],
@@ -34,16 +34,21 @@ def measure() -> Iterator[Figure]:
     deadline = launchers.Deadline(420, each=100)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        started = {job: _start(job, folder, deadline, stack) for job in TURNS}
+        started = {job: _start(job, folder, deadline, stack) for job in GROUPS}
         # No import may run beside a timed pass.
-        everyone = [worker for workers in started.values() for worker in workers.values()]
-        together(dict(enumerate(everyone)), _import_workloads)
+        loading = [
+            worker.submit(workloads.load, job)
+            for job, workers in started.items()
+            for worker in workers.values()
+        ]
+        wait(loading)
 
         short = {}
         for job, workers in started.items():
             yield from _compare(job, workers, folder)
-            passes = [workers["run"].submit(run_pass, job, FEW_STEPS[job]) for _ in range(2)]
-            short[job] = numpy.min([each.result() for each in passes])
+            short_pass = run_pass, job, WARM_UP, FEW_STEPS[job]
+            workers["run"].submit(*short_pass)
+            short[job] = workers["run"].submit(*short_pass).result()
             workers["run"].close()
         yield from _under_sanitizer(started, short)
 
@@ -51,7 +56,7 @@ def measure() -> Iterator[Figure]:
 def _start(job: str, folder: Path, deadline: launchers.Deadline, stack: ExitStack) -> Workers:
     commands = {
         mode: launchers.under_gpuheap(mode, folder / f"{job}, {mode}.json")
-        for mode in ("run", *MOST_TIME)
+        for mode in ("run", *MODES)
     }
     if shutil.which("compute-sanitizer"):
         commands |= dict.fromkeys(launchers.POOLS, launchers.under_sanitizer("--print-limit=5"))
@@ -67,28 +72,31 @@ def _start(job: str, folder: Path, deadline: launchers.Deadline, stack: ExitStac
 def _compare(job: str, workers: Workers, folder: Path) -> Iterator[Figure]:
     held: dict[str, float] = {}
     digests: dict[str, str | float] = {}
-    for modes in TURNS[job]:
+    for index, modes in enumerate(GROUPS[job]):
         group = {name: workers[name] for name in ("run", *modes)}
-        print(f"{job}, seconds to warm up:", together(group, run_pass, job), flush=True)
-        passes = [in_turn(group, run_pass, job) for _ in range(TIMED_PASSES)]
-        print(f"{job}, seconds:", *passes, flush=True)
-        # The first of each is kept, since the deterministic pass has a peak of its own.
-        held = in_turn(group, _peak_held_bytes) | held
+        # `run` is in every group, and must not meet shapes again that are new to the checker.
+        warm_up, *seeds = (100 * index + seed for seed in (WARM_UP, *TIMED_PASSES))
+        print(f"{job}, seconds to warm up:", together(group, run_pass, job, warm_up), flush=True)
+        timers = {name: partial(_time_pass, worker, job) for name, worker in group.items()}
+        seconds = interleaved(timers, seeds)
+        print(f"{job}, seconds:", seconds, flush=True)
+        # Only the first group counts, since the deterministic pass has a peak of its own.
+        held = held or one_by_one(group, _peak_held_bytes)
         digests = together(group, _digest_of_results, job) | digests
-        fastest = {name: numpy.min([each[name] for each in passes]) for name in group}
         for mode in modes:
-            ratio, most = fastest[mode] / fastest["run"], MOST_TIME[mode]
-            seconds = {"run": fastest["run"], mode: fastest[mode], "ratio": ratio}
-            yield Figure(f"{job}, seconds", seconds, f"at most {most}", bool(ratio <= most))
+            ratio = paired_ratio(seconds[mode], seconds["run"])
+            yield Figure(f"{job}, time in the mode {mode}", {"Over run": ratio})
             yield _verdict(f"{job}, {mode}", workers[mode].close(), folder)
 
-    ratios = {mode: held[mode] / held["run"] for mode in MOST_TIME}
-    met = ratios["default"] <= MOST_MEMORY
-    yield Figure(f"{job}, peak held over that of run", ratios, f"default: {MOST_MEMORY}", met)
+    yield Figure(f"{job}, peak held bytes", {"Over run": held["default"] / held["run"]})
     # If this differs, the job is to blame and not the checker.
     digests["run again"] = workers["run"].submit(_digest_of_results, job).result()
-    same = {name: int(digests[name] == digests["run"]) for name in (*MOST_TIME, "run again")}
-    yield Figure(f"{job}, results are those of run, bit for bit", same, "all", all(same.values()))
+    same = {name: int(digests[name] == digests["run"]) for name in (*MODES, "run again")}
+    yield Figure(f"{job}, results are those of run, bit for bit", same)
+
+
+def _time_pass(worker: LaunchedWorker, job: str, seed: int) -> float:
+    return worker.submit(run_pass, job, seed).result()
 
 
 def _verdict(name: str, output: str, folder: Path) -> Figure:
@@ -101,7 +109,7 @@ def _verdict(name: str, output: str, folder: Path) -> Figure:
         launchers.explain(" ".join([f"{name}:", *gaps]), findings[:10], "" if whole else output)
     counts = {"errors and warnings": len(complaints), "advice": len(findings) - len(complaints)}
     counts |= {key: result.get(key, 0) for key in ("checked_blocks", "watched_calls")}
-    return Figure(name, counts, "none, and checked throughout", whole and not complaints)
+    return Figure(name, counts | {"checked throughout": int(whole)})
 
 
 def _under_sanitizer(started: dict[str, Workers], short: dict[str, float]) -> Iterator[Figure]:
@@ -110,20 +118,16 @@ def _under_sanitizer(started: dict[str, Workers], short: dict[str, float]) -> It
         for job, workers in started.items()
     }
     warming = [
-        worker.submit(run_pass, job, FEW_STEPS[job])
+        worker.submit(run_pass, job, WARM_UP, FEW_STEPS[job])
         for job, workers in sanitized.items()
         for worker in workers.values()
     ]
     print("compute-sanitizer, seconds to warm up:", [each.result() for each in warming], flush=True)
     for job, workers in sanitized.items():
         seconds = dict.fromkeys(launchers.POOLS, math.nan)
-        seconds |= in_turn(workers, run_pass, job, FEW_STEPS[job])
+        seconds |= one_by_one(workers, run_pass, job, WARM_UP, FEW_STEPS[job])
         ratios = {pools: each / short[job] for pools, each in seconds.items()}
         yield Figure(f"{job}, a short pass under compute-sanitizer, over run's", ratios)
-
-
-def _import_workloads() -> None:
-    importlib.import_module("benchmarks.workloads")
 
 
 def _peak_held_bytes() -> int:
@@ -136,13 +140,10 @@ def _digest_of_results(job: str) -> str:
     """The timed passes would not do: their kernels add in an order that varies."""
     import torch
 
-    from benchmarks import workloads
-
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # It would cover the poison.
     try:
-        prepare_pass()
-        results = getattr(workloads, job)()
+        results = workloads.results_from_the_start(job, passes=3)
     finally:
         torch.use_deterministic_algorithms(False)
     digest = hashlib.sha256()

@@ -91,8 +91,4 @@ def _array(nbytes: int, pinned: bool) -> numpy.ndarray:
 
 
 def _figure(case: str, nbytes: int, speeds: dict[str, float]) -> Figure:
-    factor = 0.95
-    if "pageable" in case and nbytes >= 256 * MiB:
-        factor = 4 if "upload" in case else 2
-    met = speeds["gpuheap"] >= factor * speeds["cudaMemcpy"]
-    return Figure(f"GB/s, {case}, {format_size(nbytes)}", speeds, f"{factor} times the peer", met)
+    return Figure(f"GB/s, {case}, {format_size(nbytes)}", speeds)

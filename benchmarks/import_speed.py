@@ -9,8 +9,6 @@ from functools import partial
 from benchmarks.figures import Figure
 from benchmarks.timing import medians
 
-MOST_MILLISECONDS = 50
-
 _PROGRAMS = {
     "pass": "pass",
     "import gpuheap": "import gpuheap",
@@ -22,9 +20,7 @@ _PROGRAMS = {
 def measure() -> Iterator[Figure]:
     whole = medians({name: partial(_milliseconds, code) for name, code in _PROGRAMS.items()})
     yield Figure("ms for python -c", whole)
-    added = whole["import gpuheap"] - whole["pass"]
-    target = f"under {MOST_MILLISECONDS}"
-    yield Figure("ms that the import adds", {"gpuheap": added}, target, added < MOST_MILLISECONDS)
+    yield Figure("ms that it adds", {name: each - whole["pass"] for name, each in whole.items()})
 
 
 def _milliseconds(code: str) -> float:

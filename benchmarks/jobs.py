@@ -1,125 +1,196 @@
 """Whole jobs under each allocator: what they hold, and how long they take, also when recorded."""
 
+import contextlib
 import gc
-import random
+import math
+import sys
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from benchmarks import workloads
 from benchmarks.figures import Figure
-from benchmarks.modes import MODES, PEERS, in_turn, together, workers
+from benchmarks.launched_worker import LaunchedWorker
+from benchmarks.launchers import Deadline
+from benchmarks.modes import MODES, choose_allocator, together
+from benchmarks.timing import Ratio, interleaved, paired_ratio
 
-# GiB under the most wasteful allocator. It decides how many can share the card.
-MOST_HELD = {
-    "gpt2_varlen": 38,
-    "llama_generate": 12,
-    "resnet_multiscale": 12,
-    "distillation": 19,
-    "sharded": 16,
+WARM_UP, TIMED_PASSES = 0, range(1, 7)  # The number of a pass is the seed of its shapes.
+RECORDED_PASSES = 4
+
+Workers = dict[str, LaunchedWorker]  # By allocator.
+
+
+class Plan(NamedTuple):
+    # The allocators of a group share the card and alternate. gpuheap runs next to its closest peer.
+    groups: tuple[tuple[str, ...], ...] = (
+        ("expandable_segments", "gpuheap", "default", "cudaMallocAsync"),
+    )
+    times_recording: bool = False
+
+
+JOBS = {
+    # It has over 20 GiB live, so a third allocator would fill a card of 80 GB.
+    "gpt2_varlen": Plan(
+        (("expandable_segments", "gpuheap"), ("default",), ("cudaMallocAsync",)),
+        times_recording=True,
+    ),
+    "llama_generate": Plan(times_recording=True),
+    "resnet_multiscale": Plan(times_recording=True),
+    "distillation": Plan(),
+    "sharded": Plan(),
+    "serving": Plan(),
 }
-ON_SEVERAL_STREAMS = "distillation", "sharded"
-TIMED_PASSES = 3
 
 
-def measure(job: str) -> Iterator[Figure]:
-    times: dict[str, list[float]] = {mode: [] for mode in MODES}
-    watched: dict[str, list[float]] = {label: [] for label in WATCHED}
-    memory: dict[str, dict[str, int]] = {}
-    with workers() as started:
-        at_once = max(started["gpuheap"].submit(_free_gib).result() // MOST_HELD[job], 1)
-        for first in range(0, len(MODES), at_once):
-            group = {mode: started[mode] for mode in MODES[first : first + at_once]}
-            together(group, run_pass, job)
-            # One at a time and in rotation, so that a drift of the machine hits all alike.
-            for _ in range(TIMED_PASSES):
-                for mode, seconds in in_turn(group, run_pass, job).items():
-                    times[mode].append(seconds)
-                for label, (mode, watched_pass) in WATCHED.items():
-                    if mode in group and job not in ON_SEVERAL_STREAMS:
-                        watched[label].append(group[mode].submit(watched_pass, job).result())
-            memory |= in_turn(group, _release_memory)
-
-    live = memory["gpuheap"]["requested"]
-    held = {mode: use["held"] / live for mode, use in memory.items()}
-    by_driver = {mode: use["by_driver"] / live for mode, use in memory.items()}
-    yield Figure("peak live, MiB", {"all": live / 2**20})
-    for what, ratios in ("held over live", held), ("the same by the driver's count", by_driver):
-        if job in ON_SEVERAL_STREAMS:
-            met = ratios["gpuheap"] < ratios["expandable_segments"]
-            yield Figure(what, ratios, "less than expandable_segments", met)
-        else:
-            yield Figure(what, ratios, "at most 1.02", ratios["gpuheap"] <= 1.02)
-    fastest = {mode: min(seconds) for mode, seconds in times.items()}
-    met = fastest["gpuheap"] <= 1.02 * min(fastest[peer] for peer in PEERS)
-    yield Figure("seconds, fastest warm pass", fastest, "at most 1.02 times the best peer", met)
-    yield Figure("seconds, slowest warm pass", {mode: max(each) for mode, each in times.items()})
-    yield Figure("seconds, first warm pass", {mode: each[0] for mode, each in times.items()})
-    if all(watched.values()):
-        ratios = {label: min(each) / fastest[WATCHED[label][0]] for label, each in watched.items()}
-        met = ratios["gpuheap"] <= 1.03
-        yield Figure("time with stacks recorded, over without", ratios, "at most 1.03", met)
+class Memory(NamedTuple):
+    live: float = math.nan
+    held: float = math.nan
+    held_by_the_drivers_count: float = math.nan
+    retries: float = math.nan
 
 
-def prepare_pass() -> None:
-    import torch
-
-    random.seed(1)
-    torch.manual_seed(1)
-    torch.set_default_device("cuda")
-    gc.collect()
-
-
-def run_pass(job: str, *steps: int) -> float:
-    import torch
-
-    from benchmarks import workloads
-
-    prepare_pass()
-    start = time.perf_counter()
-    getattr(workloads, job)(*steps)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+@contextlib.contextmanager
+def processes(jobs: Iterable[str]) -> Iterator[dict[str, Workers]]:
+    """Start one for each job and allocator. All import at once, before anything is timed."""
+    deadline = Deadline(math.inf, each=180)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        started: dict[str, Workers] = {job: {} for job in jobs}
+        loading = []
+        for job, workers in started.items():
+            for mode in MODES:
+                address = Path(folder, f"{job}, {mode}")
+                workers[mode] = LaunchedWorker(address, [sys.executable], {}, deadline)
+                stack.callback(workers[mode].close)
+                loading.append((workers[mode], workers[mode].submit(_load, job, mode)))
+        for worker, loaded in loading:
+            _close_if_failed(worker, loaded.result())
+        deadline.each = 60
+        yield started
 
 
-def _recorded_pass(job: str) -> float:
+def measure(job: str, workers: Workers) -> Iterator[Figure]:
+    """An allocator that fails says why and gives NaN, and the others keep their figures."""
+    plan = JOBS[job]
+    seconds: dict[str, list[float]] = {}
+    memory: dict[str, Memory] = {}
+    recording: dict[str, Ratio] = {}
+    _prepare(workers, workloads.build, job)
+    for modes in plan.groups:
+        group = {mode: workers[mode] for mode in modes}
+        _prepare(group, workloads.run_pass, job, WARM_UP)
+        timers = {mode: _timer(group[mode], workloads.run_pass, job) for mode in modes}
+        seconds |= interleaved(timers, TIMED_PASSES)
+        for mode, worker in group.items():
+            released = worker.submit(_release_memory).result()
+            memory[mode] = released if isinstance(released, Memory) else Memory()
+            passes = " ".join(f"{each:.3f}" for each in seconds[mode])
+            print(f"{job}, {mode}: {passes} s, {memory[mode]}", flush=True)
+            if plan.times_recording and mode in RECORDERS:
+                recorder, recorded_pass = RECORDERS[mode]
+                recording[recorder] = _cost_of_recording(worker, recorded_pass, job)
+        close(group)
+
+    def row(what: str, cell: Callable[[str], Any]) -> Figure:
+        return Figure(what, {mode: cell(mode) for mode in MODES})
+
+    live, paired = memory["gpuheap"].live, set(plan.groups[0]) - {"gpuheap"}
+    yield row("Held over live", lambda mode: memory[mode].held / live)
+    yield row("By the driver's count", lambda mode: memory[mode].held_by_the_drivers_count / live)
+    yield row("Seconds", lambda mode: sum(seconds[mode]))
+    yield row(
+        "Paired ratio",
+        lambda mode: paired_ratio(seconds["gpuheap"], seconds[mode]) if mode in paired else None,
+    )
+    if any(use.retries > 0 for use in memory.values()):
+        yield row("Times that it found the card full", lambda mode: memory[mode].retries)
+    yield Figure("Peak live", {"MiB": live / 2**20})
+    if recording:
+        yield Figure("Time recorded, over unrecorded", recording)
+
+
+def close(workers: Workers) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda worker: worker.close(), workers.values()))
+
+
+def _prepare(group: Workers, function: Callable[..., Any], *arguments: Any) -> None:
+    """Work that is not timed runs in all processes at once."""
+    for mode, result in together(group, function, *arguments).items():
+        _close_if_failed(group[mode], result)
+
+
+def _timer(
+    worker: LaunchedWorker, run_pass: Callable[[str, int], float], job: str
+) -> Callable[[int], float]:
+    return lambda seed: _close_if_failed(worker, worker.submit(run_pass, job, seed).result())
+
+
+def _close_if_failed(worker: LaunchedWorker, result: Any) -> Any:
+    """Otherwise it would go on with the wrong allocator, or without shapes that the others saw."""
+    if result is not None and math.isnan(result):
+        worker.close()
+    return result
+
+
+def _cost_of_recording(
+    worker: LaunchedWorker, recorded_pass: Callable[[str, int], float], job: str
+) -> Ratio:
+    """Both sides run in one process, since two processes differ by more than recording costs.
+
+    They share its cache, so new shapes would be new to only one side. Here the shapes repeat.
+    """
+    plain = _timer(worker, workloads.run_pass, job)
+    plain(WARM_UP)
+    timers = {"plain": plain, "recorded": _timer(worker, recorded_pass, job)}
+    seconds = interleaved(timers, [WARM_UP] * RECORDED_PASSES)
+    return paired_ratio(seconds["recorded"], seconds["plain"])
+
+
+def _load(job: str, mode: str) -> None:
+    choose_allocator(mode)
+    workloads.load(job)
+
+
+def _recorded_pass(job: str, seed: int) -> float:
     import gpuheap
 
     with tempfile.TemporaryDirectory() as folder, gpuheap.record(f"{folder}/job.gpuheap"):
-        return run_pass(job)
+        return workloads.run_pass(job, seed)
 
 
-def _pass_with_history(job: str) -> float:
+def _pass_with_history(job: str, seed: int) -> float:
     import torch
 
     torch.cuda.memory._record_memory_history(stacks="python")
-    seconds = run_pass(job)
+    seconds = workloads.run_pass(job, seed)
     torch.cuda.memory._record_memory_history(None)
     return seconds
 
 
-WATCHED = {
-    "gpuheap": ("gpuheap", _recorded_pass),
-    "PyTorch's history": ("default", _pass_with_history),
+RECORDERS = {
+    "gpuheap": ("gpuheap.record", _recorded_pass),
+    "default": ("PyTorch's history", _pass_with_history),
 }
 
 
-def _free_gib() -> int:
+def _release_memory() -> Memory:
+    """No allocator has given anything back yet, so what the driver regains now was its peak.
+
+    The model and its optimizer stay, and for their memory the allocator's own count stands in.
+    """
     import torch
 
-    return torch.cuda.mem_get_info()[0] // 2**30
-
-
-def _release_memory() -> dict[str, int]:
-    """No allocator has given anything back yet, so what the driver regains now was its peak."""
-    import torch
-
-    use = {
-        "held": torch.cuda.max_memory_reserved(),
-        "requested": torch.cuda.memory_stats()["requested_bytes.all.peak"],
-    }
-    before = torch.cuda.mem_get_info()[0]
+    stats, before = torch.cuda.memory_stats(), torch.cuda.mem_get_info()[0]
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     regained = torch.cuda.mem_get_info()[0] - before
-    return use | {"by_driver": regained + torch.cuda.memory_reserved()}
+    return Memory(
+        live=stats["requested_bytes.all.peak"],
+        held=stats["reserved_bytes.all.peak"],
+        held_by_the_drivers_count=regained + torch.cuda.memory_reserved(),
+        retries=stats["num_alloc_retries"],
+    )

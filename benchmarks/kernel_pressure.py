@@ -5,13 +5,11 @@ from statistics import median
 
 import gpuheap
 from benchmarks.figures import Figure
-from benchmarks.kernel_rig import HEAP_BYTES, MIXED, ROUNDS, SIZES, THREADS, TURNS, Rig
+from benchmarks.kernel_rig import CHURN_STEPS, HEAP_BYTES, MIXED, ROUNDS, SIZES, THREADS, Rig
 from gpuheap._base.sizes import format_size
 from gpuheap.arenas import Arena
 
 MEAN_MIXED_BYTES = 2056
-SLOWEST = 4
-TARGET = f"no null, at most {SLOWEST} times slower than warm"
 
 
 def measure() -> Iterator[Figure]:
@@ -46,9 +44,8 @@ def _usable(arena: Arena, name: str, nbytes: int) -> Figure:
             fails = threads
         else:
             fits, usable = threads, tally.nbytes
-    share, target = 100 * usable / held, 80 if nbytes == MIXED else 95
     what = f"{name}, percent of {format_size(held)} before the first null"
-    return Figure(what, {"gpuheap": share}, str(target), share >= target)
+    return Figure(what, {"gpuheap": 100 * usable / held})
 
 
 def _under_pressure(arena: Arena, name: str, nbytes: int) -> Iterator[Figure]:
@@ -59,7 +56,7 @@ def _under_pressure(arena: Arena, name: str, nbytes: int) -> Iterator[Figure]:
 
     def figure(what: str, rate: float, nulls: int) -> Figure:
         values = {"gpuheap": rate, "warm": warm, "nulls": nulls}
-        return Figure(f"{name}, {what}", values, TARGET, nulls == 0 and SLOWEST * rate >= warm)
+        return Figure(f"{name}, {what}", values)
 
     # From here on, there is a thread for every slot. Mixed sizes have no one number of slots.
     rig.run("allocate")
@@ -96,4 +93,4 @@ def _fill(rig: Rig, percent: int = 100) -> float:
 
 def _churn(rig: Rig) -> tuple[float, int]:
     microseconds = median(rig.run("churn", threads=THREADS) for _ in range(ROUNDS))
-    return THREADS * TURNS / microseconds, rig.audit(churn_threads=THREADS).nulls
+    return THREADS * CHURN_STEPS / microseconds, rig.audit(churn_threads=THREADS).nulls

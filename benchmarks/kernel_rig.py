@@ -15,7 +15,7 @@ MIXED = 0
 SIZES = {"16 B": 16, "256 B": 256, "4 KiB": 4096, "mixed": MIXED}
 HEAP_BYTES = 8 << 30
 THREADS = 1 << 20
-TURNS = 8
+CHURN_STEPS = 8
 ROUNDS = 9
 
 

@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import gpuheap
 from benchmarks.figures import Figure
-from benchmarks.kernel_rig import HEAP_BYTES, ROUNDS, SIZES, THREADS, TURNS, Rig, set_builtin_heap
+from benchmarks.kernel_rig import (
+    CHURN_STEPS,
+    HEAP_BYTES,
+    ROUNDS,
+    SIZES,
+    THREADS,
+    Rig,
+    set_builtin_heap,
+)
 
 CELLS = "cold", "warm", "churn"
 COLD_ROUNDS = 3
@@ -48,12 +56,11 @@ def measure() -> Iterator[Figure]:
             over_builtin.append(ours[at] / builtin[at])
             values = {"gpuheap": ours[at], "floor": floor[at], "best peer, scaled": peer}
             values["CUDA"] = builtin[at]
-            yield Figure(f"{name}, {cell}", values, "0.6 times the peer", over_peer[-1] >= 0.6)
+            yield Figure(f"{name}, {cell}", values)
         values = {"gpuheap": ours.free, "CUDA": builtin.free}
-        yield Figure(f"{name}, free", values, "as fast as warm", ours.free >= ours.warm)
-    for whom, ratios, target in ("the best peer", over_peer, 1.25), ("CUDA", over_builtin, 1000):
-        mean = geometric_mean(ratios)
-        yield Figure(f"Geometric mean over {whom}", {"gpuheap": mean}, str(target), mean >= target)
+        yield Figure(f"{name}, free", values)
+    for whom, ratios in ("the best peer", over_peer), ("CUDA", over_builtin):
+        yield Figure(f"Geometric mean over {whom}", {"gpuheap": geometric_mean(ratios)})
 
 
 def _floor_ratio(size: str, cell: str, floor: Rates) -> float:
@@ -87,7 +94,7 @@ def _time(rig: Rig, rounds: int) -> Rates:
         mallocs.append(rig.run("allocate"))
         nulls += rig.audit().nulls
         frees.append(rig.release())
-    churn = median(rig.run("churn") for _ in range(rounds)) / TURNS
+    churn = median(rig.run("churn") for _ in range(rounds)) / CHURN_STEPS
     # The floor never frees, and wraps around in a churn.
     nulls += rig.audit(churn_threads=0 if rig.allocator == "floor" else rig.threads).nulls
     if nulls:

@@ -28,7 +28,7 @@ namespace {
 
 constexpr u64 kFloorBytes = u64{8} << 30;
 constexpr u64 kShadowBits = u64{1} << 31;
-constexpr int kTurns = 8;
+constexpr int kChurnSteps = 8;
 
 // The least that handing out distinct addresses can cost: one atomic addition a warp, and no free.
 struct Floor {
@@ -117,8 +117,8 @@ __global__ void release(Job job) {
 template <class Allocator, bool kAudited>
 __global__ void churn(Job job) {
   const u32 id = thread_id(job);
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const u32 nbytes = size_of(job, id * kTurns + turn);
+  for (int step = 0; step < kChurnSteps; ++step) {
+    const u32 nbytes = size_of(job, id * kChurnSteps + step);
     u32* block = allocate_and_write<Allocator>(job, nbytes, id);
     if (kAudited && block != nullptr) {
       const auto address = reinterpret_cast<u64>(block);

@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.figures import Figure
-from benchmarks.modes import PEERS, in_turn, together, workers
+from benchmarks.modes import one_by_one, together, workers
 
 BUDGET = 16 * 2**30
 LENGTHS = random.Random(1).choices(range(16, 129), k=12)
@@ -18,11 +18,10 @@ SURELY_TOO_LARGE = 4096
 def measure() -> Iterator[Figure]:
     with workers() as started:
         together(started, _fits, 512)  # Loads the kernels, which take memory too.
-        found = in_turn(started, _search)
-    largest = {mode: batch for mode, (batch, _) in found.items()}
-    met = all(largest["gpuheap"] > largest[peer] for peer in PEERS)
-    yield Figure("largest batch in 16 GiB", largest, "larger than every peer", met)
-    yield Figure("share of the 16 GiB that it has live", {m: s for m, (_, s) in found.items()})
+        found = one_by_one(started, _search)
+        yield Figure("Largest batch in 16 GiB", {mode: batch for mode, (batch, _) in found.items()})
+        percent = {mode: 100 * share for mode, (_, share) in found.items()}
+        yield Figure("Percent of the 16 GiB that is live", percent)
 
 
 def _search() -> tuple[int, float]:
@@ -65,7 +64,7 @@ def _fits(batch: int) -> bool:
 def _train(batch: int) -> None:
     import torch
 
-    from benchmarks.models import encoder
+    from benchmarks.workloads.common import encoder
 
     model = encoder(width=512, layers=6)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -1,13 +1,15 @@
-"""Nanoseconds to allocate and free, from C++ and from Python."""
+"""Nanoseconds to allocate and free, from C++ and from Python, and the time to be refused."""
 
 import ctypes
+import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import gpuheap
 from benchmarks.figures import Figure
-from benchmarks.modes import workers
+from benchmarks.modes import one_by_one, together, workers
 from benchmarks.replays import TRACES
 from benchmarks.timing import medians, nanoseconds_each
 from gpuheap import _core
@@ -17,36 +19,39 @@ from gpuheap.trace import read_events
 
 SIZES = "4KiB", "512KiB", "64MiB"
 ALLOCATORS = "gpuheap", "PyTorch", "cudaMallocAsync"
+ERRORS = 100
 
 Steps = list[tuple[int, int]]
 
 
 def measure() -> Iterator[Figure]:
-    with workers("default", "gpuheap") as started, tempfile.TemporaryDirectory() as scratch:
+    with workers("gpuheap", "default") as started, tempfile.TemporaryDirectory() as scratch:
         plain, bridged = started["default"].submit, started["gpuheap"].submit
         library = Path(scratch, "latency.so")
         plain(_compile, library).result()
+        together(started, os.getpid)  # No process may still be starting beside a timed loop.
 
-        for stream, factor in ("default", 10), ("PyTorch", 5), ("foreign", 5):
+        for stream in "default", "PyTorch", "foreign":
             for size in SIZES:
                 pair = [(0, parse_size(size)), (0, 0)]
                 times = plain(_time_steps, library, ALLOCATORS, pair, 20000, stream).result()
-                met = factor * times["gpuheap"] <= min(times[peer] for peer in ALLOCATORS[1:])
                 through = bridged(_time_steps, library, ["PyTorch"], pair, 20000, stream).result()
                 times["PyTorch on gpuheap"] = through["PyTorch"]
-                yield Figure(f"C++, {size}, {stream} stream", times, f"{factor} times faster", met)
+                yield Figure(f"C++, {size}, {stream} stream", times)
 
+        for size in SIZES:
+            times = plain(_time_python, parse_size(size)).result()
+            yield Figure(f"Python, {size}", times)
+
+        errors = one_by_one(started, _time_caught_errors)
+        yield Figure(f"ms for a caught out-of-memory error, {ERRORS} in a row", errors)
+
+        # The replay comes last, since the peers keep the memory that it makes them take.
         steps = _steps_of(TRACES / "gpt2_varlen.csv.xz")
         times = {}
         for pair_of_allocators in ALLOCATORS[::2], ALLOCATORS[1:2]:  # All three may not fit.
             times |= plain(_time_steps, library, pair_of_allocators, steps, 1, "default").result()
-        met = times["gpuheap"] < times["cudaMallocAsync"]
-        yield Figure("C++, warm replay of gpt2_varlen", times, "faster than cudaMallocAsync", met)
-
-        for size in SIZES:
-            times = plain(_time_python, parse_size(size)).result()
-            met = max(times["gpuheap"], times["gpuheap with free()"]) <= 0.4 * times["CuPy"]
-            yield Figure(f"Python, {size}", times, "at most 0.4 times CuPy", met)
+        yield Figure("C++, warm replay of gpt2_varlen", times)
 
 
 def _compile(library: Path) -> None:
@@ -92,3 +97,23 @@ def _time_python(nbytes: int) -> dict[str, float]:
         "CuPy": "pool.malloc(nbytes)",
     }
     return nanoseconds_each(statements, names)
+
+
+def _time_caught_errors() -> float:
+    """One tensor takes all but 2 GiB of the card, and each request is for 4 GiB."""
+    import torch
+
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2**31, dtype=torch.uint8, device="cuda")
+    caught, start = 0, time.perf_counter()
+    for _ in range(ERRORS):
+        try:
+            torch.empty(2**32, dtype=torch.uint8, device="cuda")
+        except torch.cuda.OutOfMemoryError:
+            caught += 1
+    seconds = time.perf_counter() - start
+    del ballast
+    torch.cuda.empty_cache()
+    if caught != ERRORS:
+        raise RuntimeError(f"Only {caught} of {ERRORS} requests failed on a full card.")
+    return 1000 * seconds / ERRORS

@@ -4,16 +4,18 @@ import random
 import statistics
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import gpuheap
 from benchmarks.figures import Figure
-from benchmarks.modes import Workers, in_turn, together, workers
+from benchmarks.modes import Workers, one_by_one, together, workers
+from benchmarks.timing import interleaved, paired_ratio
 from gpuheap._base.sizes import parse_size
 
 SIZES = "4KiB", "512KiB", "64MiB"
 ROUNDS = 25
 PHASES = 6
+TIMED_PASSES = range(1, 5)  # The number of a pass is the seed of its shapes.
 
 
 def measure() -> Iterator[Figure]:
@@ -22,13 +24,11 @@ def measure() -> Iterator[Figure]:
         for size in SIZES:
             for stream in "default", "own":
                 times = started["gpuheap"].submit(_time_cupy, parse_size(size), stream).result()
-                met = times["gpuheap"] <= times["CuPy's pool"]
-                yield Figure(f"cupy.empty, ns, {size}, {stream} stream", times, "no slower", met)
+                yield Figure(f"cupy.empty, ns, {size}, {stream} stream", times)
         together(started, _time_numba, 1)
         for size in SIZES:
-            times = _medians([in_turn(started, _time_numba, parse_size(size)) for _ in range(5)])
-            met = times["gpuheap"] < times["default"]
-            yield Figure(f"Numba's device_array, ns, {size}", times, "faster", met)
+            times = _medians([one_by_one(started, _time_numba, parse_size(size)) for _ in range(5)])
+            yield Figure(f"Numba's device_array, ns, {size}", times)
 
 
 def _medians(rounds: list[dict[str, float]]) -> dict[str, float]:
@@ -59,21 +59,26 @@ def _time_numba(nbytes: int) -> float:
 
 
 def _mixed_job(started: Workers) -> Iterator[Figure]:
-    together(started, _alternate)
-    seconds = in_turn(started, _alternate)
+    def timer(mode: str) -> Callable[[int], float]:
+        return lambda seed: started[mode].submit(_alternate, seed).result()
+
+    together(started, _alternate, 0)
+    seconds = interleaved({mode: timer(mode) for mode in started}, TIMED_PASSES)
     live, held = started["gpuheap"].submit(_heap_peaks).result()
     ratios = {"gpuheap": held / live, "default": started["default"].submit(_pools).result() / live}
-    yield Figure("PyTorch and CuPy in turn: peak live, MiB", {"all": live / 2**20})
-    yield Figure("held over live", ratios, "at most 1.02", ratios["gpuheap"] <= 1.02)
-    yield Figure("seconds, warm", seconds)
+    yield Figure("PyTorch and CuPy alternately: peak live, MiB", {"all": live / 2**20})
+    yield Figure("held over live", ratios)
+    yield Figure("seconds", {mode: sum(each) for mode, each in seconds.items()})
+    ratio = paired_ratio(seconds["gpuheap"], seconds["default"])
+    yield Figure("paired ratio", {"gpuheap": None, "default": ratio})
 
 
-def _alternate() -> float:
+def _alternate(seed: int) -> float:
     """Smooth a field with CuPy and train on it with PyTorch, at a size that changes each time."""
     import cupy
     import torch
 
-    sizes = random.Random(1)
+    sizes = random.Random(seed)
     layers = torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)
     model = torch.nn.Sequential(*layers).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -20,14 +20,18 @@ Workers = dict[str, ProcessPoolExecutor]
 
 @contextlib.contextmanager
 def workers(*modes: str) -> Iterator[Workers]:
-    """Start the processes together. What is submitted to each runs with its allocator."""
+    """What is submitted to each process runs with its allocator.
+
+    They start in the background, so wait for an answer from each before timing anything.
+    """
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         started = {
             mode: stack.enter_context(ProcessPoolExecutor(1, context, _enter_mode, (mode,)))
             for mode in modes or MODES
         }
-        together(started, os.getpid)
+        for worker in started.values():
+            worker.submit(os.getpid)  # An executor starts its process for its first call.
         yield started
 
 
@@ -36,14 +40,19 @@ def together(started: Workers, function: Callable[..., Any], *arguments: Any) ->
     return {mode: future.result() for mode, future in futures.items()}
 
 
-def in_turn(started: Workers, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+def one_by_one(started: Workers, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
     return {mode: worker.submit(function, *arguments).result() for mode, worker in started.items()}
 
 
-def _enter_mode(mode: str) -> None:
+def choose_allocator(mode: str) -> None:
+    """Import PyTorch with that allocator."""
     os.environ.pop("PYTORCH_ALLOC_CONF", None)
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = PEERS.get(mode, "")
-    torch = importlib.import_module("torch")
+    importlib.import_module("torch")
     if mode == "gpuheap":
         importlib.import_module("gpuheap").install()  # It raises if PyTorch cannot be hooked.
-    torch.cuda.init()
+
+
+def _enter_mode(mode: str) -> None:
+    choose_allocator(mode)
+    importlib.import_module("torch").cuda.init()

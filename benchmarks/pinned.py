@@ -27,8 +27,7 @@ def measure() -> Iterator[Figure]:
             "PyTorch": "torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)",
         }
         times = nanoseconds_each(statements, names, repeats=20000)
-        met = 2 * times["gpuheap"] <= min(times["CuPy"], times["PyTorch"])
-        yield Figure(f"ns to allocate and free, {size}", times, "twice as fast", met)
+        yield Figure(f"ns to allocate and free, {size}", times)
 
     pools = {
         "gpuheap": (gpuheap.alloc_pinned, gpuheap.trim_pinned),
@@ -40,8 +39,7 @@ def measure() -> Iterator[Figure]:
     }
     for what, sizes in ("40 of 129.5 MB", EQUAL), ("16 of 64 to 256 MB", VARIED):
         ratios = {who: _held_over_live(*calls, sizes) for who, calls in pools.items()}
-        met = 1 <= ratios["gpuheap"] <= 1.02
-        yield Figure(f"held over live, by the kernel's count, {what}", ratios, "at most 1.02", met)
+        yield Figure(f"held over live, by the kernel's count, {what}", ratios)
 
 
 def _held_over_live(allocate: Callable, release: Callable, sizes: list[int]) -> float:

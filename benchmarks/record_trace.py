@@ -1,4 +1,4 @@
-"""Records a job of workloads.py on PyTorch's own allocator, as a trace for `traces/`.
+"""Records a job of `workloads/` on PyTorch's own allocator, as a trace for `traces/`.
 
 Usage: python -m benchmarks.record_trace JOB FILE.csv.xz
 """
@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import torch
 
-from benchmarks.jobs import run_pass
+from benchmarks.workloads import run_pass
 from gpuheap._outputs import Outputs
 from gpuheap._outputs.kinds import Kind
 
@@ -29,7 +29,8 @@ if __name__ == "__main__":
     job, path = sys.argv[1:]
     output = Outputs().claim("FILE", path, Kind("packed event trace", _is_event_trace))
     torch.cuda.memory._record_memory_history(context=None)
-    run_pass(job)
+    for seed in range(3):
+        run_pass(job, seed)
     ids, streams, next_id = {}, {0: 0}, itertools.count(1)
     packed = io.BytesIO()
     with lzma.open(packed, "wt") as trace:

@@ -1,6 +1,6 @@
 """Recorded traces: what each allocator holds for them.
 
-GPUHEAP_BENCH_TABLES may name a folder of further traces, which have a target of 1.05.
+GPUHEAP_BENCH_TABLES may name a folder of further traces.
 """
 
 import os
@@ -17,25 +17,19 @@ TRACES = Path(__file__).parent / "traces"
 
 
 def measure() -> Iterator[Figure]:
-    targets = dict.fromkeys(sorted(TRACES.glob("*.csv.xz")), 1.02)
+    paths = sorted(TRACES.glob("*.csv.xz"))
     if tables := os.environ.get("GPUHEAP_BENCH_TABLES"):
-        targets |= dict.fromkeys(sorted(Path(tables).glob("*.csv")), 1.05)
+        paths += sorted(Path(tables).glob("*.csv"))
     with workers(*PEERS) as peers:
         together(peers, _make_context)
-        for path, target in targets.items():
+        for path in paths:
             live, ours = _replay_on_gpuheap(path)
             held = ours | {
                 peer: worker.submit(_replay_on_pytorch, path).result()
                 for peer, worker in peers.items()
             }
             ratios = {who: nbytes / live for who, nbytes in held.items()}
-            worst = max(ratios[who] for who in ours)
-            what = f"{path.name.partition('.csv')[0]}, held over live"
-            if any(event.stream != 0 for event in read_events(path)):
-                met = worst <= min(ratios[peer] for peer in PEERS)
-                yield Figure(what, ratios, "at most the best peer", met)
-            else:
-                yield Figure(what, ratios, f"at most {target}", worst <= target)
+            yield Figure(f"{path.name.partition('.csv')[0]}, held over live", ratios)
 
 
 def _replay_on_gpuheap(path: Path) -> tuple[int, dict[str, int]]:

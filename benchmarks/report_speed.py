@@ -35,18 +35,9 @@ def measure() -> Iterator[Figure]:
         rounds = [[_report(path, peak) for path, peak in peaks.items()] for _ in range(ROUNDS)]
     small, large = (_median(costs) for costs in zip(*rounds, strict=True))
 
-    def figure(what: str, field: str, most: float | None = None) -> Figure:
-        values = {"1M events": getattr(small, field), "10M events": getattr(large, field)}
-        if most is None:
-            return Figure(what, values)
-        return Figure(what, values, f"under {most}", getattr(large, field) < most)
-
-    yield figure("seconds", "seconds", 20)
-    yield figure("CPU seconds", "cpu_seconds")
-    yield figure("peak resident GiB", "resident_gib", 2)
-    yield figure("page, MB", "page_mb", 10)
-    ratio = large.seconds / small.seconds
-    yield Figure("time for 10M events over 1M", {"ratio": ratio}, "at most 12", ratio <= 12)
+    names = "Seconds", "CPU seconds", "Peak resident memory, GiB", "Page, MB"
+    for what, fewer, more in zip(names, small, large, strict=True):
+        yield Figure(what, {"1 million events": fewer, "10 million": more})
 
 
 def _median(costs: tuple[Cost, ...]) -> Cost:

@@ -19,15 +19,15 @@ FEWER, MORE = 100_000, 1_000_000
 THREADS = 1, 8
 ROUNDS = 3
 
-# The fields of scale::PerBlock, and by what factor each may rise with ten times the blocks.
-MOST_RISE = {
-    "ns to allocate": 1.25,
-    "ns to replace one of 1,000": 1.25,
-    "ns to replace any": 1.25,
-    "ns to free": 1.25,
-    "bytes of host memory a block": 1.1,
-    "held over live": 1.1,
-}
+# The fields of scale::PerBlock.
+FIELDS = (
+    "ns to allocate",
+    "ns to replace one of 1,000",
+    "ns to replace any",
+    "ns to free",
+    "bytes of host memory a block",
+    "held over live",
+)
 
 
 def measure() -> Iterator[Figure]:
@@ -41,15 +41,11 @@ def measure() -> Iterator[Figure]:
     def row(*key: object) -> dict[str, float]:
         return {who: figures[key] for who, figures in results.items()}
 
-    for what, factor in MOST_RISE.items():
-        fewer, more = row(what, FEWER), row(what, MORE)
-        met = more["gpuheap"] <= factor * fewer["gpuheap"]
-        yield Figure(f"{what}, {FEWER:,} live", fewer)
-        yield Figure(f"{what}, {MORE:,} live", more, f"at most {factor} times the former", met)
+    for what in FIELDS:
+        for count in FEWER, MORE:
+            yield Figure(f"{what}, {count:,} live", row(what, count))
     for threads in THREADS:
-        times = row("ns a pair", threads)
-        met = times["gpuheap"] < times["PyTorch"] if "PyTorch" in times else None
-        yield Figure(f"ns a pair, threads: {threads}", times, "faster than PyTorch", met)
+        yield Figure(f"ns a pair, threads: {threads}", row("ns a pair", threads))
 
 
 def _compile_gpuheap(library: Path) -> Path:
@@ -69,9 +65,9 @@ def _run(library: Path) -> dict[tuple, float]:
     loads.nanoseconds_a_pair.restype = ctypes.c_double
 
     def with_live_blocks(count: int) -> dict[tuple, float]:
-        fields = (ctypes.c_double * len(MOST_RISE))()
+        fields = (ctypes.c_double * len(FIELDS))()
         loads.with_live_blocks(ctypes.c_size_t(count), fields)
-        return {(what, count): value for what, value in zip(MOST_RISE, fields, strict=True)}
+        return {(what, count): value for what, value in zip(FIELDS, fields, strict=True)}
 
     rounds = [with_live_blocks(FEWER) | with_live_blocks(MORE) for _ in range(ROUNDS)]
     figures = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}

@@ -1,6 +1,6 @@
 """A made-up recording of any length: training on batches of changing size, with one leak.
 
-It has no `step` rows, so a report must infer the turns.
+It has no `step` rows, so a report must infer the steps.
 """
 
 from pathlib import Path

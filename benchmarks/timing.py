@@ -1,10 +1,46 @@
 """Timing rivals side by side."""
 
+import math
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 ROUNDS = 9
+
+
+class Ratio(NamedTuple):
+    overall: float
+    lowest: float
+    highest: float
+
+
+def interleaved(
+    timers: dict[str, Callable[[int], float]], seeds: Iterable[int]
+) -> dict[str, list[float]]:
+    """Give each seed to every timer before the next seed, so that a drift hits all of them alike.
+
+    The order is reversed each time, so that no timer always runs earlier than another.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
+    for seed in seeds:
+        for name in order:
+            seconds[name].append(timers[name](seed))
+        order.reverse()
+    return seconds
+
+
+def paired_ratio(ours: list[float], theirs: list[float]) -> Ratio:
+    """The ratio of the total times, and the range of the ratios of single passes.
+
+    A median or a fastest pass would leave out the few passes in which an allocator has to grow.
+    """
+    overall = sum(ours) / sum(theirs)
+    if math.isnan(overall):
+        return Ratio(math.nan, math.nan, math.nan)
+    by_pass = [our / their for our, their in zip(ours, theirs, strict=True)]
+    return Ratio(overall, min(by_pass), max(by_pass))
 
 
 def medians(timers: dict[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, float]:

@@ -149,13 +149,13 @@ def free_under_a_kernel(wrong: bool) -> object:  # stream-race
     return result
 
 
-def matrix_uploaded_every_turn(wrong: bool) -> None:  # needless-copy
+def matrix_uploaded_every_step(wrong: bool) -> None:  # needless-copy
     matrix, residual = random.random((512, 512)) / 512, cupy.ones(512)
-    for turn in range(30):
-        if wrong or turn == 0:
+    for step in range(30):
+        if wrong or step == 0:
             on_device = cupy.asarray(matrix)  # uploaded
         residual = on_device @ residual
-        if turn % 10 == 0:
+        if step % 10 == 0:
             residual.get()  # innocent
 
 

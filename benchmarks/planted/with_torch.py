@@ -144,13 +144,13 @@ def free_under_a_reduction(wrong: bool) -> object:  # stream-race
     return total
 
 
-def matrix_uploaded_every_turn(wrong: bool) -> None:  # needless-copy
+def matrix_uploaded_every_step(wrong: bool) -> None:  # needless-copy
     matrix, residual = torch.rand(512, 512) / 512, torch.ones(512, device="cuda")
-    for turn in range(30):
-        if wrong or turn == 0:
+    for step in range(30):
+        if wrong or step == 0:
             on_device = matrix.cuda()  # uploaded
         residual = (on_device * residual).sum(1)
-        if turn % 10 == 0:
+        if step % 10 == 0:
             residual.cpu()  # innocent
 
 

@@ -86,7 +86,8 @@ def test_error_counts_only_with_its_kind_and_lines(benchmarks, tmp_path, monkeyp
     monkeypatch.setattr(part, "MODES", ["default"])
     monkeypatch.setattr(part, "POOLS", {})
     figures = {figure.what.partition(",")[0]: figure for figure in part.measure(["with_host"])}
-    assert {what: each.met for what, each in figures.items() if what.startswith("host.")} == {
+    rows = {what: each.values for what, each in figures.items() if what.startswith("host.")}
+    assert {what: row["default"] for what, row in rows.items()} == {
         "host.overrun": True,
         "host.dies": False,
         "host.download_of_empty": True,
@@ -97,7 +98,7 @@ def test_error_counts_only_with_its_kind_and_lines(benchmarks, tmp_path, monkeyp
     }
     assert figures["errors"].values == {"found": 3, "planted": 7}
     # The first shared its process with the one that died, and so had no last check.
-    assert figures["twins that are clean"].values == {"default": 4}
+    assert figures["twins that are clean"].values == {"default": 4, "of": 7}
 
 
 @pytest.mark.parametrize(

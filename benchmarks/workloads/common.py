@@ -1,8 +1,25 @@
-"""A plain transformer for the jobs that are not a library's."""
+"""What several jobs share: a training loop, and a plain transformer."""
+
+from collections.abc import Callable
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+DEVICE = "cuda"
+
+
+def train(
+    optimizer: torch.optim.Optimizer, steps: int, loss_of_batch: Callable[[], torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return the trained weights."""
+    for _ in range(steps):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = loss_of_batch()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer.param_groups[0]["params"]
 
 
 class _Layer(nn.Module):
@@ -24,4 +41,4 @@ class _Layer(nn.Module):
 
 
 def encoder(width: int, layers: int) -> nn.Module:
-    return nn.Sequential(*[_Layer(width) for _ in range(layers)]).cuda()
+    return nn.Sequential(*[_Layer(width) for _ in range(layers)]).to(DEVICE)
