@@ -1,1 +1,1 @@
-"""gpuheap beside its peers. See docs/benchmarks.md."""
+"""gpuheap beside its peers. See docs/reference/benchmarks.md."""

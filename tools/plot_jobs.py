@@ -1,4 +1,4 @@
-"""Draws docs/held.svg from the table of jobs in docs/benchmarks.md. It needs matplotlib."""
+"""Draws docs/held.svg from the table of jobs in docs/reference/benchmarks.md. It needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ ALLOCATORS = {
 
 def held_over_live() -> dict[str, list[float]]:
     row = r"^\| `(\w+)` \| Held over live \|((?: [\d.]+ \|){4})"
-    rows = re.findall(row, (DOCS / "benchmarks.md").read_text(), re.MULTILINE)
+    rows = re.findall(row, (DOCS / "reference/benchmarks.md").read_text(), re.MULTILINE)
     return {job: [float(cell) for cell in cells.split("|")[:-1]] for job, cells in rows}
 
 
