@@ -50,6 +50,8 @@ class AddressMap {
 
   [[nodiscard]] std::size_t wrap(std::size_t index) const { return index & mask_; }
 
+  // The hash scatters neighbouring addresses on purpose. Keeping them together speeds up allocation
+  // among a million blocks by under a fifth, and makes a free of small blocks up to twice as slow.
   [[nodiscard]] std::size_t home(Address address) const {
     constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
     return (std::rotr(address, 8) * kGoldenRatio) >> shift_;  // The low byte is always zero.

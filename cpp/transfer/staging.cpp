@@ -10,6 +10,8 @@
 namespace gpuheap {
 namespace {
 
+// Even a small download passes through a pinned chunk. That is slower than `cudaMemcpy` after a
+// pause, but up to 1.4 times as fast when downloads follow each other.
 constexpr std::size_t kLargestUndivided = 512 * KiB;
 constexpr std::size_t kSmallestChunk = 256 * KiB;
 constexpr std::size_t kChunksPerTransfer = 4;
