@@ -1,8 +1,6 @@
 #include "check/evidence.hpp"
 
 #include <cxxabi.h>
-#include <fcntl.h>
-#include <unistd.h>
 
 #include <bit>
 #include <cstdlib>
@@ -10,6 +8,7 @@
 
 #include "base/json.hpp"
 #include "base/process_label.hpp"
+#include "base/run_folder.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -47,17 +46,11 @@ std::string describe_block(const Checked& block) {
                        member("freed", freed ? frames_of(block.freed_at) : "null")});
 }
 
-// Opened each time, since a program may close descriptors that it knows nothing of.
 void append_to_file(const std::string& lines) {
-  const char* directory = std::getenv("GPUHEAP_RUN_DIRECTORY");
-  if (directory == nullptr || *directory == '\0') return;
-  const std::string path = std::string(directory) + "/evidence-" + process_label();
-  const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-  if (file < 0 || std::cmp_not_equal(write(file, lines.data(), lines.size()), lines.size())) {
-    std::fprintf(stderr, "gpuheap: what the checker found cannot be saved: %s\n",
-                 std::strerror(errno));
-  }
-  if (file >= 0) close(file);
+  if (!run_folder::is_named()) return;
+  if (run_folder::write("evidence-" + process_label(), lines, run_folder::Write::Append)) return;
+  std::fprintf(stderr, "gpuheap: what the checker found cannot be saved: %s\n",
+               std::strerror(errno));
 }
 
 }  // namespace

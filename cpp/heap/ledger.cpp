@@ -1,15 +1,14 @@
 #include "heap/ledger.hpp"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <system_error>
 #include <utility>
 
 #include "base/process_label.hpp"
+#include "base/run_folder.hpp"
 
 namespace gpuheap {
 
@@ -72,11 +71,8 @@ void Ledger::hold(std::uint64_t bytes) {
 // Under `gpuheap run` the statistics live in a mapped file, so the summary is exact however the
 // process ends, at no cost to an allocation.
 void Ledger::publish() {
-  const char* directory = std::getenv("GPUHEAP_RUN_DIRECTORY");
-  if (directory == nullptr || *directory == '\0') return;
-  std::string path = std::string(directory) + "/heap-" + process_label() + "-XXXXXX";
-  const int file = mkostemp(path.data(), O_CLOEXEC);
-  if (file < 0 && errno == ENOENT) return;  // This process has outlived its `gpuheap run`.
+  const int file = run_folder::create_unique("heap-" + process_label());
+  if (file < 0 && errno == ENOENT) return;  // There is no `gpuheap run`, or it has ended.
   void* mapped = MAP_FAILED;
   if (file >= 0 && write(file, record_, sizeof(Record)) == sizeof(Record)) {
     mapped = mmap(nullptr, sizeof(Record), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -120,3 +120,26 @@ def test_process_leaves_no_word_in_another_users_run_folder(tmp_path, monkeypatc
     monkeypatch.setenv("GPUHEAP_RUN_DIRECTORY", str(tmp_path))
     runlog.keep_shortage("Out of memory")
     assert (runlog.note("A note"), list(tmp_path.iterdir())) == (False, [])
+
+
+@needs_root
+def test_heap_and_checker_leave_no_file_in_another_users_run_folder(tmp_path):
+    os.chown(tmp_path, NOBODY, NOBODY)
+    program = """
+        import ctypes, gpuheap
+        gpuheap.install(driver="host", check=True)
+        block = gpuheap.heap().alloc(100)
+        ctypes.memset(block.ptr, 0, 101)
+        block.free()
+        print(len(gpuheap.verify()))
+    """
+    result = python(program, GPUHEAP_RUN_DIRECTORY=str(tmp_path))
+    assert (result.stdout, list(tmp_path.iterdir())) == ("1\n", [])
+    assert "whose file cannot be made: Permission denied" in result.stderr
+    assert "what the checker found cannot be saved: Permission denied" in result.stderr
+
+
+def test_shortage_is_saved_when_a_path_in_it_is_not_utf_8(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUHEAP_RUN_DIRECTORY", str(tmp_path))
+    runlog.keep_shortage(os.fsdecode(b"caf\xe9.py"))
+    assert runlog.read(tmp_path).shortages == {os.getpid(): r"caf\udce9.py"}

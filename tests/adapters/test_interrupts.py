@@ -61,8 +61,7 @@ PLACES = {
     "finalizer": "Garbage()",
     "explanation": "shortage.explain = sending(shortage.explain)",
     "subscriber": "gpuheap.subscribe(send); allocate = lambda: heap.alloc(1)",
-    "saving the text": "os.environ[shortage.settings.RUN_DIRECTORY_VARIABLE] = '/nowhere'\n"
-    "os.lstat = sending(os.lstat)",
+    "saving the text": "_core.replace_run_file = sending(_core.replace_run_file)",
 }
 CALLERS = {
     "Python": "heap.alloc(4 << 20)",

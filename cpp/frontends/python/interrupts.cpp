@@ -185,7 +185,7 @@ bool set_kept_interrupt() {
   return true;
 }
 
-void bind_interrupts(nb::module_& module) {
+void bind_interrupts() {
   // Python has no C call that names the main thread, but only that thread runs pending calls.
   Py_AddPendingCall(
       [](void*) {
@@ -194,7 +194,6 @@ void bind_interrupts(nb::module_& module) {
       },
       nullptr);
   pthread_atfork(nullptr, nullptr, restart_in_child);
-  module.def("is_interrupt", &is_interrupt);
 }
 
 }  // namespace gpuheap::bindings

@@ -20,6 +20,6 @@ void clear_error_but_keep_interrupt();
 // that instead, since it may fail only because a callback was cut short.
 bool set_kept_interrupt();
 
-void bind_interrupts(nb::module_& module);
+void bind_interrupts();
 
 }  // namespace gpuheap::bindings

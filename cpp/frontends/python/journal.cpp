@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/process_label.hpp"
+#include "base/run_folder.hpp"
 #include "frontends/python/bindings.hpp"
 #include "frontends/python/interrupts.hpp"
 #include "heap/pressure.hpp"
@@ -76,6 +77,10 @@ void bind_journal(nb::module_& module) {
   module.def("end_recording",
              [](const nb::bytes& folder) { journal::end_recording(folder.c_str()); });
   module.def("process_label", [] { return text_of(process_label()); });
+  module.def("add_run_note", &run_folder::add_note);
+  module.def("replace_run_file", [](const std::string& name, const std::string& text) {
+    run_folder::write(name, text, run_folder::Write::Replace);
+  });
   module.def("begin_watch", &journal::begin_watch);
   module.def("end_watch", &end_watch);
   module.def("note_collection", [](const std::string& phase, nb::handle /*figures*/) {

@@ -8,7 +8,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_errors();
   bind_interpreter_lock();
-  bind_interrupts(module);
+  bind_interrupts();
   bind_drivers(module);
   bind_streams(module);
   bind_heaps(module);

@@ -1,19 +1,19 @@
-"""What the processes of a job leave in a folder, for the summary of `gpuheap run`."""
+"""What the processes of a job leave in a folder, for the summary of `gpuheap run`.
 
-import contextlib
+The writing is done by cpp/base/run_folder.hpp, which checks who owns the folder.
+"""
+
 import os
 import re
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuheap import _core
-from gpuheap._base.settings import RUN_DIRECTORY_VARIABLE
 from gpuheap._base.stats import LibraryStats
 
 _RECORD = struct.Struct("=12Q")  # Ledger::Record in cpp/heap/ledger.hpp
-_LIBRARY = struct.Struct("=3Q")  # After it, for each library.
+_LIBRARY = struct.Struct("=3Q")  # One for each library follows the record.
 _FILE_NAME = r"heap-(?P<host>.*?)(?:-rank(?P<rank>\d+))?-pid\d+-\w{6}"  # See process_label.hpp.
 
 
@@ -40,18 +40,12 @@ class RunLog(NamedTuple):
 
 def note(text: str) -> bool:
     """Add a line to the summary. Return False if there will be no summary."""
-    if directory := _own_directory():
-        with _ignoring_failure(), Path(directory, "notes").open("ab") as notes:
-            notes.write(" ".join(text.split()).encode(errors="backslashreplace") + b"\n")
-            return True
-    return False
+    return _core.add_run_note(_without_surrogates(" ".join(text.split())))
 
 
 def keep_shortage(text: str) -> None:
-    """Save it before the error is raised, since a launcher may kill the process soon after."""
-    if directory := _own_directory():
-        with _ignoring_failure():
-            Path(directory, f"shortage-{os.getpid()}").write_text(text, "utf-8", "backslashreplace")
+    """Save an out-of-memory error before it is raised, since a launcher may kill us soon after."""
+    _core.replace_run_file(f"shortage-{os.getpid()}", _without_surrogates(text))
 
 
 def read(directory: Path) -> RunLog:
@@ -67,22 +61,8 @@ def read(directory: Path) -> RunLog:
     return RunLog(heaps, list(dict.fromkeys(lines)), shortages, evidence)
 
 
-def _own_directory() -> str | None:
-    """It is gone if this process has outlived its `gpuheap run`, and anybody can take its name."""
-    if directory := os.environ.get(RUN_DIRECTORY_VARIABLE):
-        with _ignoring_failure():
-            if os.lstat(directory).st_uid == os.geteuid():
-                return directory
-    return None
-
-
-@contextlib.contextmanager
-def _ignoring_failure() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if _core.is_interrupt(error):  # An alarm's handler often raises TimeoutError.
-            raise
+def _without_surrogates(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _read_record(path: Path) -> HeapRecord | None:

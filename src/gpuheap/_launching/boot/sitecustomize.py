@@ -28,9 +28,13 @@ def _install() -> None:
 
 
 def _note(text: str) -> None:
-    """Do what gpuheap._base.runlog.note does, where it may be impossible to import."""
+    """Add a line to the run's summary without gpuheap, which may be impossible to import here."""
     try:
-        path = os.path.join(os.environ["GPUHEAP_RUN_DIRECTORY"], "notes")
+        folder = os.environ["GPUHEAP_RUN_DIRECTORY"]
+        # Once the run has ended and removed its folder, another user can make one of that name.
+        if os.lstat(folder).st_uid != os.geteuid():
+            raise PermissionError(folder)
+        path = os.path.join(folder, "notes")
         with open(path, "a", encoding="utf-8", errors="backslashreplace") as notes:
             notes.write(text + "\n")
     except (KeyError, OSError):
