@@ -18,12 +18,15 @@ namespace gpuheap {
   X(cuCtxPopCurrent)                   \
   X(cuCtxPushCurrent)                  \
   X(cuCtxSynchronize)                  \
+  X(cuDeviceCanAccessPeer)             \
   X(cuDeviceGet)                       \
   X(cuDeviceGetAttribute)              \
   X(cuDeviceGetCount)                  \
+  X(cuDeviceGetDefaultMemPool)         \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetPCIBusId)               \
   X(cuDevicePrimaryCtxGetState)        \
+  X(cuDevicePrimaryCtxRelease)         \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDeviceTotalMem)                  \
   X(cuEventCreate)                     \
@@ -36,6 +39,7 @@ namespace gpuheap {
   X(cuGraphRetainUserObject)           \
   X(cuInit)                            \
   X(cuLaunchHostFunc)                  \
+  X(cuLaunchKernel)                    \
   X(cuMemAddressFree)                  \
   X(cuMemAddressReserve)               \
   X(cuMemAlloc)                        \
@@ -47,6 +51,8 @@ namespace gpuheap {
   X(cuMemHostAlloc)                    \
   X(cuMemImportFromShareableHandle)    \
   X(cuMemMap)                          \
+  X(cuMemPoolGetAttribute)             \
+  X(cuMemPoolTrimTo)                   \
   X(cuMemRelease)                      \
   X(cuMemSetAccess)                    \
   X(cuMemUnmap)                        \
@@ -56,6 +62,8 @@ namespace gpuheap {
   X(cuMemcpyPeerAsync)                 \
   X(cuMemsetD2D8Async)                 \
   X(cuMemsetD8Async)                   \
+  X(cuModuleGetFunction)               \
+  X(cuModuleLoadData)                  \
   X(cuPointerGetAttributes)            \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \

@@ -63,8 +63,8 @@ def test_library_that_cannot_be_hooked_does_not_keep_the_others_out(with_librari
 
 def test_default_pool_is_not_trimmed_while_a_graph_is_captured(host, monkeypatch):
     trimmed = []
-    monkeypatch.setattr(devices.libcuda, "devices_in_use", lambda: [0])
-    monkeypatch.setattr(devices.libcuda, "trim_default_pool", trimmed.append)
+    monkeypatch.setattr(devices._core, "gpus_in_use", lambda: [0])
+    monkeypatch.setattr(devices._core, "trim_default_pool", trimmed.append)
     stream = host.heap().stream()
     monkeypatch.setattr(devices.drivers, "open_device", lambda *_: host.driver)
     host.begin_capture(stream)

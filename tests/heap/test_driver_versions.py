@@ -9,6 +9,7 @@ from support.processes import output_of, python
 VERSIONED_IN_CUDA_12_0 = {
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
+    "cuDevicePrimaryCtxRelease_v2",
     "cuDeviceTotalMem_v2",
     "cuEventDestroy_v2",
     "cuMemAlloc_v2",

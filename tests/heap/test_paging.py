@@ -12,7 +12,8 @@ HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
 PRELUDE = """
     import ctypes, json, os, gpuheap
-    from gpuheap._adapters import libcuda, paging
+    from gpuheap import _core
+    from gpuheap._adapters import paging
 
     def devices_that(may, buffer):
         ask = getattr(ctypes.CDLL("libcuda.so.1"), may)
@@ -35,9 +36,9 @@ def no_choice_for_nccl(monkeypatch, tmp_path):
 def test_peers_that_never_allocated_may_use_a_block_and_get_no_context(mock):
     program = """
     paging.expect_peers()
-    assert libcuda.device_count() == 0
+    assert _core.started_gpu_count() == 0
     block = gpuheap.heap(0).alloc("8MiB")
-    print(devices_that("mockMayUse", block), libcuda.devices_in_use())
+    print(devices_that("mockMayUse", block), _core.gpus_in_use())
     """
     assert output_of(PRELUDE + program, **mock, MOCK_ALL_PEERS="1") == "[0, 1, 2] [0]"
 

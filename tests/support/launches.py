@@ -110,8 +110,8 @@ def _load_kernels():
     from gpuheap._base import nvrtc
 
     cuda("cuInit", 0)()
-    context, function = nvrtc.load_kernel(0, SOURCE, b"write_bytes")
-    cuda("cuCtxSetCurrent", int(context))()
+    write_bytes = nvrtc.load_kernel(0, SOURCE, "write_bytes")
+    cuda("cuCtxSetCurrent", write_bytes.context)()
     image = nvrtc.compile_kernel(SOURCE, nvrtc.architecture_of(0))
     library = made_by("cuLibraryLoadData", image, None, None, 0, None, None, 0)
     kernels = {}
@@ -119,7 +119,7 @@ def _load_kernels():
         assert b"\0" + name.encode() + b"\0" in image  # The simulator would not notice.
         kernels[name] = made_by("cuLibraryGetKernel", library, name.encode())
         made_by("cuKernelGetFunction", kernels[name])
-    return kernels | {"write_bytes": int(function)}
+    return kernels | {"write_bytes": write_bytes.function}
 
 
 def launches():

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "driver/choice.hpp"
+#include "driver/cuda_devices.hpp"
 #include "driver/host_driver.hpp"
 #include "frontends/python/bindings.hpp"
 
@@ -85,6 +86,29 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   });
 }
 
+void bind_gpus(nb::module_& module) {
+  module.def("started_gpu_count", &started_gpu_count, MayWait());
+  module.def("gpus_in_use", &gpus_in_use, MayWait());
+  module.def("can_access_peer", &can_access_peer, MayWait());
+  module.def("compute_capability", &compute_capability);
+  module.def("trim_default_pool", &trim_default_pool, MayWait());
+  nb::class_<CudaKernel>(module, "CudaKernel")
+      .def_ro("context", &CudaKernel::context)
+      .def_ro("function", &CudaKernel::function)
+      .def("__enter__", &CudaKernel::push_context, MayWait())
+      .def("__exit__",
+           [](const CudaKernel& /*self*/, const nb::args& /*exception*/) {
+             const Waiting waiting;
+             CudaKernel::pop_context();
+           })
+      .def("launch", &CudaKernel::launch, MayWait());
+  module.def("load_kernel", [](int device, const nb::bytes& image, const char* name) {
+    const void* code = image.data();
+    const Waiting waiting;
+    return CudaKernel::load(device, code, name);
+  });
+}
+
 }  // namespace
 
 void bind_drivers(nb::module_& module) {
@@ -106,6 +130,7 @@ void bind_drivers(nb::module_& module) {
   bind_memory_calls(driver_class);
   bind_stream_calls(driver_class);
   bind_captures(module, driver_class);
+  bind_gpus(module);
 
   nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
   nb::class_<HostDriver, Driver>(module, "HostDriver")

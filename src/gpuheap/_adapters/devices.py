@@ -3,7 +3,7 @@
 import contextlib
 import functools
 
-from gpuheap._adapters import libcuda
+from gpuheap import _core
 from gpuheap._base import drivers, settings
 from gpuheap._memory import heaps, pressure
 from gpuheap.errors import Error
@@ -31,9 +31,9 @@ def trim_default_pools_under_pressure() -> None:
 
 
 def _trim_default_pools() -> None:
-    for device in libcuda.devices_in_use():
+    for device in _core.gpus_in_use():
         # If it fails, the request fails as it would have, with the error that matters.
         with contextlib.suppress(Error):
             # It waits for the device, which would invalidate a capture.
             if not drivers.open_device("cuda", device).may_be_capturing():
-                libcuda.trim_default_pool(device)
+                _core.trim_default_pool(device)

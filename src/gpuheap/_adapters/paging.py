@@ -6,8 +6,8 @@ just before the first heap of a GPU, when the program is starting CUDA anyway.
 
 import functools
 
-from gpuheap import _adapters
-from gpuheap._adapters import libcuda, nccl, peers
+from gpuheap import _adapters, _core
+from gpuheap._adapters import nccl, peers
 from gpuheap._base import drivers, settings
 from gpuheap._memory import heaps
 from gpuheap.errors import Error
@@ -24,7 +24,7 @@ def expect_peers() -> None:
     """
     global _peers_expected
     _peers_expected = True
-    if libcuda.device_count() > 0:
+    if _core.started_gpu_count() > 0:
         _provide_for_peers()
 
 

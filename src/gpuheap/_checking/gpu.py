@@ -35,12 +35,12 @@ def prepare(device: int) -> tuple[int, int] | None:
         try:
             from gpuheap._base import nvrtc
 
-            context, kernel = nvrtc.load_kernel(device, SOURCE, b"gpuheap_sweep")
+            kernel = nvrtc.load_kernel(device, SOURCE, "gpuheap_sweep")
         except Error as error:
             _note_gap(f"Nothing on GPU {device} was checked. {error}")
             return None
         _begin_watching()
-        return int(context), int(kernel)
+        return kernel.context, kernel.function
 
 
 def stop_watching() -> bool:

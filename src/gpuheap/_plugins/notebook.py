@@ -32,10 +32,8 @@ def _show_heaps(line: str) -> None:
 
 
 def _used_heaps() -> Iterator[heaps.Heap]:
-    from gpuheap._adapters import libcuda
-
     # Asking must not be what initialises CUDA.
-    for driver, count in ("cuda", libcuda.device_count()), ("host", _core.device_count("host")):
+    for driver, count in ("cuda", _core.started_gpu_count()), ("host", _core.device_count("host")):
         for device in range(count):
             heap = heaps.heap(device, driver=driver)
             if heap.stats().allocations > 0:

@@ -19,25 +19,19 @@ extern "C" __global__ void gpuheap_serve_arena(u64 handle, u32 request, u32 item
   if (item < items) serve({handle}, static_cast<Request>(request), item, words);
 }
 """
-_PARAMETERS = ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint64
 
 
 class ServiceKernel:
     def __init__(self, heap: _core.Heap) -> None:
-        self._context, self._function = nvrtc.load_kernel(
-            heap.device, SOURCE, b"gpuheap_serve_arena"
-        )
+        self._kernel = nvrtc.load_kernel(heap.device, SOURCE, "gpuheap_serve_arena")
         self._stream = heap.stream()
 
     def serve(self, handle: int, request: int, items: int, words: NDArray[np.uint64]) -> None:
         # The kernel works on pinned memory, so that a heap at its limit can still be asked.
-        with (
-            nvrtc.current(self._context),
-            _core.alloc_pinned(words.nbytes, driver="cuda") as pinned,
-        ):
+        # Entering the kernel makes its context current, so no other GPU gets one for that memory.
+        with self._kernel, _core.alloc_pinned(words.nbytes, driver="cuda") as pinned:
             ctypes.memmove(pinned.ptr, words.ctypes.data, words.nbytes)
-            shape = divide_up(items, _THREADS), 1, 1, _THREADS, 1, 1
-            arguments = (handle, request, items, pinned.ptr), _PARAMETERS
-            nvrtc.launch(self._function, shape, self._stream.handle, arguments)
+            blocks, arguments = divide_up(items, _THREADS), [handle, request, items, pinned.ptr]
+            self._kernel.launch(blocks, _THREADS, self._stream.handle, arguments)
             self._stream.synchronize()
             ctypes.memmove(words.ctypes.data, pinned.ptr, words.nbytes)

@@ -5,8 +5,8 @@ import functools
 
 import cupy
 
-from gpuheap import _adapters
-from gpuheap._adapters import devices, libcuda, paging
+from gpuheap import _adapters, _core
+from gpuheap._adapters import devices, paging
 from gpuheap._base import settings
 from gpuheap.errors import Error
 
@@ -41,7 +41,7 @@ def attach() -> None:
 
 
 def _take_over(earlier: cupy.cuda.MemoryPool, pool: cupy.cuda.MemoryPool) -> None:
-    for device in libcuda.devices_in_use():
+    for device in _core.gpus_in_use():
         with cupy.cuda.Device(device):
             earlier.free_all_blocks()
             if earlier.get_limit() > 0:
