@@ -9,7 +9,7 @@ _LOCALES_THAT_PYTHON_SETS = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def program_environment(variables: dict[str, str | None]) -> dict[str, str]:
-    """A variable that is None keeps the value that it has."""
+    """Return the environment with `variables` set. One whose value is None stays as it is."""
     # An empty entry would add the working directory to the program's search path.
     search_path = filter(None, [str(BOOT_DIRECTORY), os.environ.get("PYTHONPATH")])
     changes = variables | {"PYTHONPATH": os.pathsep.join(search_path)}
@@ -17,7 +17,7 @@ def program_environment(variables: dict[str, str | None]) -> dict[str, str]:
 
 
 def _as_given() -> dict[str, str]:
-    """In the C locale Python sets LC_CTYPE for itself, which changes how others treat text."""
+    """Undo the LC_CTYPE that Python sets in the C locale, which would change the program's text."""
     environment = dict(os.environ)
     if environment.get("LC_CTYPE") in _LOCALES_THAT_PYTHON_SETS:
         del environment["LC_CTYPE"]

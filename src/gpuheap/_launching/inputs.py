@@ -14,7 +14,7 @@ _STANDARD_INPUT = "/dev/fd/0"
 
 
 def outputs_beside(command: list[str]) -> Outputs:
-    """Spare whatever the program may read or write. A word need not name a file that exists."""
+    """Return outputs that refuse every path that the command names, whether it exists or not."""
     paths = {_STANDARD_INPUT, shutil.which(command[0]) or command[0]}
     for before, word in itertools.pairwise(command):
         paths.update(_paths_in(word))
@@ -25,7 +25,7 @@ def outputs_beside(command: list[str]) -> Outputs:
 
 
 def _paths_in(word: str) -> Iterator[str]:
-    """The word, and the X of `--config=X`, `-cX`, `@X`, `X,Y` and `<X`."""
+    """Yield the word, and the X of `--config=X`, `-cX`, `@X`, `X,Y` and `<X`."""
     parts = [word, word.partition("=")[2], *re.split(r"[=,;<>|&@]", word)]
     if re.match(r"-\w", word):
         parts.append(word[2:])

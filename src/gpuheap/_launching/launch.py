@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 class Launch:
-    """Making one refuses wrong options, before any file is touched."""
+    """The constructor refuses wrong options, so that this happens before any file is touched."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Launch:
 
 
 def _choose_before_run(requested: str | None) -> DriverChoice | None:
-    """Return None where the answer would delay the program and its heaps will give it anyway."""
+    """Return None if choosing would delay the program. Its heaps then show the driver later."""
     if requested == "host" or not drivers.cuda_library_loads():
         return choose_driver(requested)
     return None if requested is None else choose_driver_in_child(requested)

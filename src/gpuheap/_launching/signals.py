@@ -1,22 +1,22 @@
-"""Passes signals on between the program and the outside, and stops when it is stopped as a job."""
+"""The supervisor relays signals to and from the program, and stops when the program's job does."""
 
 import os
 import signal
 from contextlib import suppress
 
-from gpuheap._launching.witness import Witness
+from gpuheap._launching.group_probe import GroupProbe
 
 EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 _STOP_REQUESTS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 
-def relay_until_exit(program: int, witness: Witness) -> None:
+def relay_until_exit(program: int, probe: GroupProbe) -> None:
     """Return when the program has ended, leaving it unreaped. Every signal must be blocked."""
     asked_to_stop = False
     while True:
         received = signal.sigwaitinfo(EVERY_SIGNAL)
-        _relay(received, program, witness)
+        _relay(received, program, probe)
         if received.si_signo in _STOP_REQUESTS or received.si_signo == signal.SIGCONT:
             asked_to_stop = received.si_signo != signal.SIGCONT
 
@@ -27,9 +27,10 @@ def relay_until_exit(program: int, witness: Witness) -> None:
             # The program's last act may have been a signal to its parent.
             while last := signal.sigtimedwait(EVERY_SIGNAL, 0):
                 if last.si_pid == program:
-                    _relay(last, program, witness)
+                    _relay(last, program, probe)
             return
-        # A bare SIGSTOP comes from someone who knows the program's id, and will continue only it.
+        # The supervisor does not follow a bare SIGSTOP. Its sender knows the program's id and will
+        # continue only the program, which would leave the supervisor stopped.
         if asked_to_stop or change.si_status in _STOP_REQUESTS:
             _stop_like_program(change.si_status)
 
@@ -45,12 +46,12 @@ def raise_by_default_action(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {number})
 
 
-def _relay(received: signal.struct_siginfo, program: int, witness: Witness) -> None:
-    """Send it to whoever would have got it were this process not in between, and has not."""
+def _relay(received: signal.struct_siginfo, program: int, probe: GroupProbe) -> None:
+    """Send a signal to the process that would have got it without the supervisor in between."""
     if received.si_signo == signal.SIGCHLD or received.si_pid == os.getpid():
         return
-    # Asked in every case, so that the witness is left with no old signal to confuse with a new one.
-    sent_to_group = witness.also_received(received)
+    # The probe is asked in every case, so that it keeps no old signal to confuse with a new one.
+    sent_to_group = probe.also_received(received)
     if _is_overtaken(received.si_signo):
         return
     if received.si_pid == program:
@@ -63,7 +64,7 @@ def _relay(received: signal.struct_siginfo, program: int, witness: Witness) -> N
 
 
 def _is_overtaken(number: int) -> bool:
-    """A stop and a SIGCONT discard each other, in the witness too. The later one decides."""
+    """Whether a pending signal cancels this one. Of a stop and a SIGCONT, the later one counts."""
     if number == signal.SIGCONT:
         return not _STOP_REQUESTS.isdisjoint(signal.sigpending())
     return number in _STOP_REQUESTS and signal.SIGCONT in signal.sigpending()

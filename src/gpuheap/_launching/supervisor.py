@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from gpuheap._launching.group_probe import GroupProbe
 from gpuheap._launching.signals import EVERY_SIGNAL, raise_by_default_action, relay_until_exit
-from gpuheap._launching.witness import Witness
 from gpuheap.errors import InvalidArgumentError
 
 _PR_SET_PDEATHSIG = 1
@@ -32,8 +32,8 @@ def supervise(command: list[str], environment: dict[str, str]) -> int:
     except OSError as error:
         raise InvalidArgumentError(f"Cannot run {command[0]}: {error.strerror}.") from None
     _release_inherited_descriptors()
-    with closing(Witness(command)) as witness:
-        relay_until_exit(program.pid, witness)
+    with closing(GroupProbe(command)) as probe:
+        relay_until_exit(program.pid, probe)
     return program.wait()
 
 
@@ -58,7 +58,7 @@ def _take_over_signals() -> Callable[[], None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def prepare_child() -> None:
-        # SIGKILL cannot be relayed, so the kernel is asked to.
+        # SIGKILL cannot be relayed, so the kernel is asked to send it when the supervisor dies.
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != supervisor:
             signal.raise_signal(signal.SIGKILL)
@@ -69,10 +69,10 @@ def _take_over_signals() -> Callable[[], None]:
 
 
 def _release_inherited_descriptors() -> None:
-    """Let the other end of a pipe see it close when the program closes it."""
+    """Drop the supervisor's copies, so that a pipe closes when the program closes it."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in [int(entry.name) for entry in Path("/proc/self/fd").iterdir()]:
-        # One of them was the listing's own, and is closed by now.
+        # The descriptor through which the folder was listed is among them, and is closed by now.
         with suppress(OSError):
             if descriptor != _STANDARD_ERROR and os.get_inheritable(descriptor):
                 os.dup2(null, descriptor, inheritable=False)

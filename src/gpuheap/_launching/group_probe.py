@@ -1,7 +1,11 @@
-"""Tells a signal sent to the supervisor alone from one that the program got as well.
+"""Tells a signal that was sent to the supervisor alone from one that the program got as well.
 
-The kernel does not say whether a signal was meant for one process or for its group. So a third
-process stands in the group with every signal blocked: what reached it reached the program too.
+The supervisor must relay only the first kind, but the kernel does not say whether a signal was
+meant for one process or for its group. So a third process, the probe, waits in the group with every
+signal blocked. A signal that is pending there has reached the program too.
+
+Putting the supervisor and the program in different groups would not do: a session's leader cannot
+leave its group, and pkill, Slurm and systemd signal each process whatever its group.
 """
 
 import signal
@@ -11,7 +15,8 @@ from select import select
 
 _SECONDS_UNTIL_PRESUMED_STOPPED = 0.5
 
-# It waits a moment for senders that go through processes one by one, like pkill, Slurm and systemd.
+# The probe reads a signal's number, and answers with the id of its sender or with -1. It waits a
+# moment for senders that signal a job's processes one by one.
 _SOURCE = """\
 import os, signal
 while question := os.read(0, 1):
@@ -20,11 +25,11 @@ while question := os.read(0, 1):
 """
 
 
-class Witness:
-    """Start it with every signal blocked, which it inherits. It ends with this process."""
+class GroupProbe:
+    """Make it while every signal is blocked, since the probe inherits that mask."""
 
     def __init__(self, program: list[str]) -> None:
-        # With the program's words in its command line, a `pkill -f` finds both or neither.
+        # The probe's command line has the program's words, so `pkill -f` finds both or neither.
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SOURCE, *program],
             stdin=subprocess.PIPE,
