@@ -24,7 +24,7 @@ bool Checker::is_ready_for(Driver& driver, const Request& request) {
   const Unwatched own_calls;
   // Before any fence over the device: the heap may not know of this capture yet.
   const StreamRef& stream = request.stream;
-  if (stream.driver_or(driver).capture_id(stream.handle) != kNoCapture) return false;
+  if (stream.driver_or(driver).streams().capture_id(stream.handle) != kNoCapture) return false;
   bool known = false;
   bool unable = false;
   const bool running = state_.run([&] {

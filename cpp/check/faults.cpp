@@ -12,7 +12,7 @@ Address Faults::trap_for(Address pointer, Driver& driver) {
   constexpr std::size_t kBeyondAnyOffset = 512 * GiB;
   constexpr std::size_t kLowerHalf = 4 * GiB;
   if (!can_trap(pointer, driver)) return pointer;
-  if (unmapped_ == 0) unmapped_ = driver.reserve(kBeyondAnyOffset);
+  if (unmapped_ == 0) unmapped_ = driver.memory().reserve(kBeyondAnyOffset);
   // The lower half stays, since it may be a real value beside a leftover upper half.
   return round_up(unmapped_ + kGranule, kLowerHalf) + (pointer % kLowerHalf);
 }

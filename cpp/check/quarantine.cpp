@@ -50,7 +50,7 @@ void Quarantine::poison_at_once(Checked& block) {
       if (order_.known_done(moment)) continue;
       return;
     }
-    if (track == busy || track->queue.device->idle(track->queue.stream)) continue;
+    if (track == busy || track->queue.device->streams().idle(track->queue.stream)) continue;
     if (std::exchange(busy, track) != nullptr || track->queue.device != &block.driver()) return;
   }
   Batches batches;

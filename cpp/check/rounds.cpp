@@ -34,7 +34,7 @@ bool StreamRounds::fence_tracks(Fences& fences) {
     std::unique_ptr<Fence> fence;
     // It fails for a stream of another context than the heap's.
     if (track.can_be_named()) {
-      ignoring_errors([&] { fence = track.queue.device->fence(track.queue.stream); });
+      ignoring_errors([&] { fence = track.queue.device->streams().fence(track.queue.stream); });
     }
     if (fence == nullptr) return false;
     fences.push_back(std::move(fence));
@@ -53,7 +53,7 @@ bool StreamRounds::fence_devices(Fences& fences) {
 void StreamRounds::will_destroy(const Track& track) {
   if (!track.unfenced || !watching_) return;
   std::unique_ptr<Fence> last;
-  ignoring_errors([&] { last = track.queue.device->fence(track.queue.stream); });
+  ignoring_errors([&] { last = track.queue.device->streams().fence(track.queue.stream); });
   if (last == nullptr) {
     missed_work_ = true;
     return;

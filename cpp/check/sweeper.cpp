@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "driver/cuda_driver.hpp"
+#include "driver/cuda/api.hpp"
 
 namespace gpuheap {
 namespace {
@@ -24,8 +24,8 @@ class HostSweeper final : public Sweeper {
  private:
   // At once if that is the same, since the program's next line may write to the memory itself.
   void run_on(StreamHandle stream, std::function<void()> work) {
-    if (driver_.idle(stream)) return work();
-    driver_.call(stream, std::move(work));
+    if (driver_.streams().idle(stream)) return work();
+    driver_.streams().call(stream, std::move(work));
   }
 
   Driver& driver_;
@@ -34,7 +34,10 @@ class HostSweeper final : public Sweeper {
 class CudaSweeper final : public Sweeper {
  public:
   CudaSweeper(Driver& driver, CUcontext context, CUfunction kernel)
-      : driver_(driver), context_(context), kernel_(kernel), aside_(driver.create_stream()) {}
+      : driver_(driver),
+        context_(context),
+        kernel_(kernel),
+        aside_(driver.streams().create_stream()) {}
 
   void queue(const sweep::Sweep& sweep, StreamHandle stream) override {
     constexpr unsigned kThreads = 256;
@@ -45,7 +48,7 @@ class CudaSweeper final : public Sweeper {
         "cuLaunchKernel");
   }
   void queue_aside(const sweep::Sweep& sweep) override { queue(sweep, aside_); }
-  std::unique_ptr<Fence> fence_aside() override { return driver_.fence(aside_); }
+  std::unique_ptr<Fence> fence_aside() override { return driver_.streams().fence(aside_); }
   void queue_store(Address word, std::uint32_t value, StreamHandle stream) override {
     const CudaScope scope(context_);
     check(store_(native(stream), word, value, 0), "cuStreamWriteValue32");

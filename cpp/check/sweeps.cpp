@@ -43,7 +43,7 @@ void Batch::probe_download(const Checked& block, const Rows& source, DeedId down
 
 void Sweeps::add_device(Driver& driver, std::unique_ptr<Sweeper> sweeper) {
   static_assert(sizeof(Pinned) <= kGranule);
-  const std::optional<Address> memory = driver.allocate_pinned(kGranule);
+  const std::optional<Address> memory = driver.memory().allocate_pinned(kGranule);
   if (!memory) throw OutOfMemory("There is no pinned memory for the checker's log.");
   devices_.emplace(&driver, Device{std::move(sweeper), new (pointer_to(*memory)) Pinned{}});
 }

@@ -13,10 +13,10 @@ namespace {
 class Segments {
  public:
   static std::optional<Address> take(Driver& driver, std::size_t nbytes) {
-    return driver.allocate_segment(size_for(driver, nbytes));
+    return driver.memory().allocate_segment(size_for(driver, nbytes));
   }
   static void give_back(Driver& driver, Span block) {
-    driver.free_segment({block.begin, block.begin + size_for(driver, block.size())});
+    driver.memory().free_segment({block.begin, block.begin + size_for(driver, block.size())});
   }
 
  private:
@@ -31,12 +31,12 @@ class NewAddresses {
   std::optional<Address> take(Driver& driver, std::size_t nbytes) {
     unreserve_oldest(driver);
     const std::size_t size = round_up(nbytes, kGranule);
-    const std::optional<Page> page = driver.create_page(size);
+    const std::optional<Page> page = driver.memory().create_page(size);
     if (!page) return std::nullopt;
-    Rollback release([&] { driver.release_page(*page); });
-    const Address begin = driver.reserve(size);
-    Rollback unreserve([&] { driver.unreserve({begin, begin + size}); });
-    driver.map(begin, {&*page, 1});
+    Rollback release([&] { driver.memory().release_page(*page); });
+    const Address begin = driver.memory().reserve(size);
+    Rollback unreserve([&] { driver.memory().unreserve({begin, begin + size}); });
+    driver.memory().map(begin, {&*page, 1});
     release.dismiss();
     unreserve.dismiss();
     const std::lock_guard guard(lock_);
@@ -49,9 +49,9 @@ class NewAddresses {
     const std::lock_guard guard(lock_);
     auto& [page, mapped] = backings_.at(block.begin);
     const Span addresses{block.begin, block.begin + page.size};
-    if (mapped) driver.unmap(addresses);
+    if (mapped) driver.memory().unmap(addresses);
     mapped = false;
-    driver.release_page(page);
+    driver.memory().release_page(page);
     backings_.erase(block.begin);
     vacant_[&driver].push_back(addresses);
   }
@@ -66,7 +66,7 @@ class NewAddresses {
     constexpr std::size_t kMostVacant = 4096;  // Addresses run out too.
     const std::lock_guard guard(lock_);
     for (std::deque<Span>& vacant = vacant_[&driver]; vacant.size() > kMostVacant;) {
-      driver.unreserve(vacant.front());
+      driver.memory().unreserve(vacant.front());
       vacant.pop_front();
     }
   }
@@ -82,7 +82,8 @@ class Unpooled final : public AllocationHook {
   Address allocate(Heap& heap, const Request& request) override {
     Driver& driver = heap.driver();
     // Freeing the block again would wait for the device, which no capture survives.
-    if (driver.captures().any_open() || driver.capture_id(request.stream.handle) != kNoCapture) {
+    if (driver.captures().any_open() ||
+        driver.streams().capture_id(request.stream.handle) != kNoCapture) {
       return 0;
     }
     const std::optional<Address> begin = source_.take(driver, request.nbytes);

@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "base/lazy.hpp"
 #include "base/text.hpp"
-#include "driver/cuda_api.hpp"
+#include "driver/cuda/api.hpp"
 
 namespace gpuheap {
 namespace {

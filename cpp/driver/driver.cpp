@@ -7,10 +7,10 @@
 
 #include "base/error.hpp"
 #include "base/spin_lock.hpp"
-#include "driver/cuda_api.hpp"
-#include "driver/cuda_driver.hpp"
+#include "driver/cuda/api.hpp"
+#include "driver/cuda/cuda_driver.hpp"
 #include "driver/fence_recorder.hpp"
-#include "driver/host_driver.hpp"
+#include "driver/host/host_driver.hpp"
 #include "driver/known_captures.hpp"
 
 namespace gpuheap {

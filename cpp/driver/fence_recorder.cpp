@@ -32,7 +32,8 @@ class FenceRecorder::LateFence final : public Fence {
 };
 
 std::unique_ptr<Fence> FenceRecorder::fence(StreamHandle stream) {
-  return submit([this, stream, lease = lease_streams()] { return driver_.fence(stream); });
+  return submit(
+      [this, stream, lease = lease_streams()] { return driver_.streams().fence(stream); });
 }
 
 std::unique_ptr<Fence> FenceRecorder::fence_device() {

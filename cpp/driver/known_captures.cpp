@@ -50,7 +50,7 @@ KnownCaptures::Capture KnownCaptures::follow(StreamHandle stream, CaptureId id) 
   for (const Capture& capture : open_) {
     if (capture.id == id && capture.stream == stream) return capture;
   }
-  add_open({id, stream, driver_.watch_capture(stream)});
+  add_open({id, stream, driver_.streams().watch_capture(stream)});
   return open_.back();
 }
 
@@ -72,7 +72,7 @@ bool KnownCaptures::any_open() {
   const std::lock_guard guard(lock_);
   drop_ended();
   return !open_.empty() || std::ranges::any_of(streams_, [&](StreamHandle stream) {
-    return driver_.capture_id(stream) != kNoCapture;
+    return driver_.streams().capture_id(stream) != kNoCapture;
   });
 }
 

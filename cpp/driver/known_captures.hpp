@@ -77,14 +77,14 @@ class KnownCaptures {
     return call();
   }
   std::unique_ptr<Fence> fence_device() {
-    return unless_open([&] { return driver_.fence_device(); });
+    return unless_open([&] { return driver_.streams().fence_device(); });
   }
 
   // Asking a stream invalidates a capture that begins on it at that moment. False if one might.
   bool surely_idle(StreamHandle stream) {
     ++guarded_calls_;
     const Rollback done([&] { --guarded_calls_; });
-    return !following_ && driver_.idle(stream);
+    return !following_ && driver_.streams().idle(stream);
   }
 
   // The era of a block that is made now.

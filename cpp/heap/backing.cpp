@@ -18,7 +18,7 @@ std::size_t Backing::page_size(Arena arena, std::size_t shortfall, std::size_t c
   if (arena == Arena::Small) return kGranule;
   const std::size_t share = (held(Arena::Large) + shortfall) / kPagesPerHeap;
   if (share < 2 * kGranule) return kGranule;
-  const std::size_t room = std::min(ledger_.room(ceiling), driver_.free_bytes());
+  const std::size_t room = std::min(ledger_.room(ceiling), driver_.memory().free_bytes());
   return std::clamp(std::bit_floor(std::min(share, room / kPagesPerRoom)), kGranule, kLargestPage);
 }
 
@@ -28,7 +28,7 @@ Extent* Backing::growth_site(Arena arena, std::size_t size) {
   if (Extent* site = extents_.find_vacant(arena, needed)) return site;
   const std::size_t usual = arena == Arena::Small ? GiB : 2 * ledger_.budget(kUnlimited);
   const std::size_t reserved = round_up(std::max(usual, needed), kGranule);
-  const Address address = driver_.reserve(reserved);
+  const Address address = driver_.memory().reserve(reserved);
   Extent& range = extents_.add_range({address, address + reserved}, arena);
   extents_.vacate(range);
   return &range;
@@ -61,7 +61,7 @@ Extent* Backing::add_pages(Extent& site, std::size_t size, std::size_t page) {
 }
 
 Extent* Backing::add_segment(Arena arena, std::size_t size) {
-  const std::optional<Address> address = driver_.allocate_segment(size);
+  const std::optional<Address> address = driver_.memory().allocate_segment(size);
   if (!address) return nullptr;
   const Span span{*address, *address + size};
   ledger_.took(span, arena);
@@ -116,7 +116,7 @@ void Backing::release_all() {
     if (stitching_) {
       pages_.release_range(range.span);
     } else {
-      leftovers_.give_back([this, span = range.span] { driver_.free_segment(span); });
+      leftovers_.give_back([this, span = range.span] { driver_.memory().free_segment(span); });
       ledger_.gave_back(range.span, range.edge->arena);
     }
   }

@@ -28,9 +28,9 @@ std::optional<Span> GuardSlots::create(std::size_t size, std::size_t ceiling) {
   constexpr std::size_t kLargestPage = 64 * MiB;
   if (size > allocator_.ledger.room(ceiling)) return std::nullopt;
   try {
-    const Address begin = allocator_.driver.reserve(size + (2 * kGranule)) + kGranule;
+    const Address begin = allocator_.driver.memory().reserve(size + (2 * kGranule)) + kGranule;
     const Span slot{begin, begin + size};
-    Rollback unreserve([&] { allocator_.driver.unreserve(with_guards(slot)); });
+    Rollback unreserve([&] { allocator_.driver.memory().unreserve(with_guards(slot)); });
     if (!allocator_.pages.commit(slot, kLargestPage)) return std::nullopt;
     unreserve.dismiss();
     allocator_.private_ranges.insert(with_guards(slot));

@@ -130,8 +130,9 @@ bool Heap::used_on(Address address, const StreamRef& stream) {
   if (block == nullptr) return false;
   // Here it matters which context's default stream is meant, also to a library that keeps one cache
   // for them all.
-  const bool other_default = stream.kind != StreamKind::Device && stream.handle <= kLegacyStream &&
-                             stream.driver_or(driver_).current_context() != Context::Primary;
+  const bool other_default =
+      stream.kind != StreamKind::Device && stream.handle <= kLegacyStream &&
+      stream.driver_or(driver_).streams().current_context() != Context::Primary;
   const auto [lane, graph] =
       allocator.timeline.target(stream, other_default ? Library::Buffers : block->library);
   Allocator::used_on(*block, *lane);

@@ -36,7 +36,7 @@ void Heap::fence_users(Lock& lock, const Block& parked) noexcept {
   for (User& user : users) {
     ignoring_errors([&] {
       user.idle = user.driver->captures().surely_idle(user.stream);
-      if (!user.idle) user.fence = user.driver->fence(user.stream);
+      if (!user.idle) user.fence = user.driver->streams().fence(user.stream);
     });
   }
   const std::lock_guard guard(lock_);
@@ -59,10 +59,11 @@ void Heap::fence_users(Lock& lock, const Block& parked) noexcept {
 std::optional<std::unique_ptr<Fence>> Heap::fence_separate_context(Address freed) noexcept {
   std::optional<std::unique_ptr<Fence>> fence;
   ignoring_errors([&] {
-    if (HostFunction::running() || driver_.current_context() != Context::Separate) return;
+    if (HostFunction::running() || driver_.streams().current_context() != Context::Separate) return;
     if (const std::lock_guard guard(lock_); find_live(freed) == nullptr) return;
     fence = nullptr;
-    fence = driver_.captures().unless_open([&] { return driver_.fence_separate_context(); });
+    fence =
+        driver_.captures().unless_open([&] { return driver_.streams().fence_separate_context(); });
   });
   return fence;
 }

@@ -38,7 +38,7 @@ Span Heap::reserve_private(std::size_t size) {
   const std::lock_guard guard(lock_);
   Allocator& allocator = open_allocator();
   const std::size_t reserved = round_up(size, kGranule);
-  const Address address = driver_.reserve(reserved);
+  const Address address = driver_.memory().reserve(reserved);
   return *allocator.private_ranges.insert({address, address + reserved}).first;
 }
 

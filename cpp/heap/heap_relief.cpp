@@ -138,7 +138,7 @@ void Heap::release_idle_memory(Lock& lock) {
     for (const Region& segment : segments) {
       try {
         const bool freed = driver_.captures().unless_open([&] {
-          driver_.free_segment(segment.span);
+          driver_.memory().free_segment(segment.span);
           return true;
         });
         if (!freed) refused.insert(segment.span);

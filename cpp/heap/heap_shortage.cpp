@@ -28,7 +28,7 @@ std::string Heap::state_shortage(std::size_t nbytes, std::size_t ceiling) {
   }
   if (!refusal.empty()) return text + "the driver ran short. " + refusal;
   const std::size_t taken = now.live_bytes + held_apart().private_bytes;
-  const std::size_t on_device = driver_.free_bytes();
+  const std::size_t on_device = driver_.memory().free_bytes();
   // Under a limit that would have let the request pass, the device may still have run out first.
   const bool limit_binds = allowed < total && now.held_bytes + nbytes + kGranule > allowed &&
                            (taken + nbytes > allowed || now.held_bytes + on_device >= allowed);

@@ -23,7 +23,7 @@ bool serves_current_context(Driver& driver) noexcept {
   bool separate = false;
   // If the driver cannot answer, the allocation that follows raises its error.
   ignoring_errors([&] {
-    separate = driver.current_context() == Context::Separate;
+    separate = driver.streams().current_context() == Context::Separate;
     if (separate && !user_was_told.exchange(true)) tell_user();
   });
   return !separate;

@@ -14,7 +14,7 @@ std::atomic<std::uint64_t> last_serial{0};  // One count serves all the heaps of
 bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
   // Finding out page by page would take, for a moment, all that other processes have left.
   constexpr std::size_t kWorthAsking = 256 * MiB;
-  if (span.size() >= kWorthAsking && span.size() > driver_.free_bytes()) return false;
+  if (span.size() >= kWorthAsking && span.size() > driver_.memory().free_bytes()) return false;
 
   std::vector<Page> created;
   Rollback release_all([&] {
@@ -23,11 +23,11 @@ bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
   for (Address at = span.begin; at < span.end; at += created.back().size) {
     // Boundaries fall on multiples of the page size, where those of round-sized blocks do too.
     const Address boundary = std::min(round_down(at, page_size) + page_size, span.end);
-    const std::optional<Page> page = driver_.create_page(boundary - at);
+    const std::optional<Page> page = driver_.memory().create_page(boundary - at);
     if (!page) return false;
     created.push_back({page->handle, page->size, ++last_serial});
   }
-  driver_.map(span.begin, created);
+  driver_.memory().map(span.begin, created);
   release_all.dismiss();
 
   for (Address at = span.begin; const Page& page : created) {
@@ -39,16 +39,16 @@ bool PageTable::commit(Span span, std::size_t page_size, Arena arena) {
 }
 
 void PageTable::release(Span whole_pages) {
-  driver_.unmap(whole_pages);
+  driver_.memory().unmap(whole_pages);
   release_unmapped(whole_pages);
 }
 
 void PageTable::release_range(Span reservation) {
   for (const Span stretch : committed(reservation)) {
-    leftovers_.give_back([this, stretch] { driver_.unmap(stretch); });
+    leftovers_.give_back([this, stretch] { driver_.memory().unmap(stretch); });
     release_unmapped(stretch);
   }
-  leftovers_.give_back([this, reservation] { driver_.unreserve(reservation); });
+  leftovers_.give_back([this, reservation] { driver_.memory().unreserve(reservation); });
 }
 
 void PageTable::release_unmapped(Span whole_pages) {
@@ -61,7 +61,7 @@ void PageTable::release_unmapped(Span whole_pages) {
 }
 
 void PageTable::give_back(Page page) {
-  leftovers_.give_back([this, page] { driver_.release_page(page); });
+  leftovers_.give_back([this, page] { driver_.memory().release_page(page); });
 }
 
 bool PageTable::splits_a_page(Address any_address) const {

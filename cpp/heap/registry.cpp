@@ -72,7 +72,7 @@ void destroy_stream(Driver& driver, StreamHandle stream) {
   driver.captures().remove_stream(stream);  // Its heap may be closed by now.
   const auto destroy_unless_leased = [&driver, stream] {
     if (driver.recorder().streams_are_leased()) return false;
-    ignoring_errors([&] { trying_twice([&] { driver.destroy_stream(stream); }); });
+    ignoring_errors([&] { trying_twice([&] { driver.streams().destroy_stream(stream); }); });
     return true;
   };
   now_or_from_a_thread(destroy_unless_leased);
@@ -143,7 +143,8 @@ bool heaps_were_inherited() {
   return std::ranges::any_of(registry.heaps, &Heap::inherited);
 }
 
-OwnedStream::OwnedStream(Heap& heap) : driver_(heap.driver()), handle_(driver_.create_stream()) {
+OwnedStream::OwnedStream(Heap& heap)
+    : driver_(heap.driver()), handle_(driver_.streams().create_stream()) {
   // Known from the start, so that a capture on it is seen even if it never allocates.
   Rollback discard([&] { destroy_stream(driver_, handle_); });
   heap.introduce_stream(ref());

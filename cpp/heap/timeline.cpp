@@ -22,19 +22,21 @@ Timeline::Timeline(Driver& driver) : driver_(driver) {
 Timeline::Target Timeline::look_up(const StreamRef& stream, Library owner) {
   Driver& driver = stream.driver_or(driver_);
   if (stream.kind == StreamKind::Device) {
-    if (!HostFunction::running()) driver.current_context();  // The driver notes a separate one.
+    if (!HostFunction::running())
+      driver.streams().current_context();  // The driver notes a separate one.
     return {&device_lane_of(driver), nullptr};
   }
   if (stream.handle <= kLegacyStream) {
     if (!has_one_default_stream(driver, owner)) {
-      return {&borrowed(driver, stream.handle, driver.stream_id(stream.handle), owner), nullptr};
+      return {&borrowed(driver, stream.handle, driver.streams().stream_id(stream.handle), owner),
+              nullptr};
     }
     if (&driver == &driver_) return {&default_lane(owner), nullptr};
   }
   Lane* graph = capturing_graph(driver, stream.handle);
   if (is_lane_of(last_borrowed_, driver, stream, owner) && stream.kind == StreamKind::Borrowed &&
       graph == nullptr) {
-    const StreamId id = driver.stream_id(stream.handle);
+    const StreamId id = driver.streams().stream_id(stream.handle);
     if (id == last_borrowed_id_) return {last_borrowed_, nullptr};
   }
   return {&search(driver, stream, owner, graph != nullptr), graph};
@@ -47,7 +49,7 @@ Lane& Timeline::search(Driver& driver, const StreamRef& stream, Library owner, b
   }
   // Another thread cannot name this thread's stream, and a stream that is first seen under another
   // context may end with that context, whatever the caller promises.
-  const bool in_primary_context = driver.current_context() == Context::Primary;
+  const bool in_primary_context = driver.streams().current_context() == Context::Primary;
   const bool is_ours = stream.driver != nullptr && owner == Library::Buffers;
   if (stream.kind == StreamKind::Lasting && stream.handle != kPerThreadStream &&
       (in_primary_context || is_ours)) {
@@ -55,7 +57,7 @@ Lane& Timeline::search(Driver& driver, const StreamRef& stream, Library owner, b
   }
   // A capturing stream cannot be asked which one it is, so it counts as any.
   if (capturing) return device_lane_of(driver);
-  return borrowed(driver, stream.handle, driver.stream_id(stream.handle), owner);
+  return borrowed(driver, stream.handle, driver.streams().stream_id(stream.handle), owner);
 }
 
 Lane& Timeline::default_lane(Library owner) {

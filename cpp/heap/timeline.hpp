@@ -85,8 +85,8 @@ class Timeline {
   static void add_fence(Lane& lane, Epoch epoch, std::unique_ptr<Fence> fence);
   // Whether this thread means the same stream by the lane's handle as the lane does.
   static bool can_name(const Lane& lane) {
-    return lane.lasts() &&
-           (lane.stream > kLegacyStream || lane.driver->current_context() == Context::Primary);
+    return lane.lasts() && (lane.stream > kLegacyStream ||
+                            lane.driver->streams().current_context() == Context::Primary);
   }
   // Whether waiting would bring some lane closer to `goal`.
   [[nodiscard]] bool in_flight(Epoch goal) const;
@@ -109,7 +109,7 @@ class Timeline {
   // Each context has a default stream of its own, but PyTorch and CuPy keep one cache for them all.
   static bool has_one_default_stream(Driver& driver, Library owner) {
     return owner == Library::PyTorch || owner == Library::CuPy ||
-           driver.current_context() == Context::Primary;
+           driver.streams().current_context() == Context::Primary;
   }
   [[gnu::noinline]] Target look_up(const StreamRef& stream, Library owner);
   [[gnu::noinline]] Lane& search(Driver& driver, const StreamRef& stream, Library owner,
@@ -122,7 +122,7 @@ class Timeline {
   Lane& device_lane_of(Driver& driver);
   Lane& graph_lane(Driver& driver, const KnownCaptures::Capture& capture);
   Lane* capturing_graph(Driver& driver, StreamHandle stream) {
-    const CaptureId id = driver.capture_id(stream);
+    const CaptureId id = driver.streams().capture_id(stream);
     return id == kNoCapture ? nullptr : &follow(driver, stream, id);
   }
   // Out of line, or every call on a stream would pay for their stack frames.

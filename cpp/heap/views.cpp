@@ -16,10 +16,10 @@ View& Views::acquire(std::vector<Span> homes) {
   const std::vector<Page> pages = pages_.pages_in(homes);
   std::size_t size = 0;
   for (const Span home : homes) size += home.size();
-  const Address address = driver_.reserve(size);
+  const Address address = driver_.memory().reserve(size);
   const Span span{address, address + size};
   Rollback unreserve([&] { give_back(span); });
-  driver_.map(address, pages);
+  driver_.memory().map(address, pages);
   unreserve.dismiss();
   ledger_.mapped(pages.size());
 
@@ -92,13 +92,13 @@ void Views::drop_unused() {
 void Views::drop_all() {
   while (!cache_.empty()) {
     View& view = cache_.begin()->second;
-    leftovers_.give_back([this, span = view.span] { driver_.unmap(span); });
+    leftovers_.give_back([this, span = view.span] { driver_.memory().unmap(span); });
     forget_unmapped(view);
   }
 }
 
 void Views::drop(View& view) {
-  driver_.unmap(view.span);
+  driver_.memory().unmap(view.span);
   forget_unmapped(view);
 }
 
@@ -110,7 +110,7 @@ void Views::forget_unmapped(View& view) {
 }
 
 void Views::give_back(Span addresses) {
-  leftovers_.give_back([this, addresses] { driver_.unreserve(addresses); });
+  leftovers_.give_back([this, addresses] { driver_.memory().unreserve(addresses); });
 }
 
 }  // namespace gpuheap

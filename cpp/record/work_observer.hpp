@@ -96,7 +96,7 @@ void watched(Work work, const Call& call) {
   if (observer == nullptr) [[likely]] {
     return call();
   }
-  work.capture = work.queue.device->capture_id(work.queue.stream);
+  work.capture = work.queue.device->streams().capture_id(work.queue.stream);
   observer->before(work);
   try {
     const Unwatched parts;

@@ -16,7 +16,8 @@ Address number_of(const Fence& event) {
 // Null in a capture too, where events order nothing but the graph.
 WorkObserver* observer_of(Driver& device, StreamHandle stream) {
   WorkObserver* observer = work_observer(kind_of(device));
-  return observer != nullptr && device.capture_id(stream) == kNoCapture ? observer : nullptr;
+  return observer != nullptr && device.streams().capture_id(stream) == kNoCapture ? observer
+                                                                                  : nullptr;
 }
 
 void tell_of_done(Driver& device, Address event) {
@@ -26,7 +27,7 @@ void tell_of_done(Driver& device, Address event) {
 }  // namespace
 
 std::shared_ptr<Fence> record_event(Driver& device, StreamHandle stream) {
-  std::shared_ptr<Fence> event = device.mark(stream);
+  std::shared_ptr<Fence> event = device.streams().mark(stream);
   if (WorkObserver* observer = observer_of(device, stream)) {
     observer->recorded(number_of(*event), {&device, stream});
   }
@@ -34,7 +35,7 @@ std::shared_ptr<Fence> record_event(Driver& device, StreamHandle stream) {
 }
 
 void wait_for_event(Driver& device, StreamHandle stream, const std::shared_ptr<Fence>& event) {
-  device.wait_for(stream, event);
+  device.streams().wait_for(stream, event);
   if (WorkObserver* observer = observer_of(device, stream)) {
     observer->waits_for(number_of(*event), {&device, stream});
   }
@@ -44,7 +45,7 @@ void synchronize(Driver& device, StreamHandle stream) {
   if (WorkObserver* observer = observer_of(device, stream)) {
     observer->recorded(this_threads_event(), {&device, stream});
   }
-  device.synchronize(stream);
+  device.streams().synchronize(stream);
   tell_of_done(device, this_threads_event());
 }
 
@@ -63,8 +64,8 @@ bool order_after(Driver& device, StreamHandle stream, Driver& other_device, Stre
   const bool same_handle = std::max(stream, kLegacyStream) == std::max(other, kLegacyStream);
   if (same_handle && &device == &other_device) return true;
   HostFunction::forbid("name a stream");
-  const CaptureId capture = device.capture_id(stream);
-  if (capture != other_device.capture_id(other)) return capture != kNoCapture;
+  const CaptureId capture = device.streams().capture_id(stream);
+  if (capture != other_device.streams().capture_id(other)) return capture != kNoCapture;
   const Waiting waiting;
   wait_for_event(device, stream, record_event(other_device, other));
   return true;

@@ -180,7 +180,7 @@ void PageServer::look_up(const Request& request, Reply& reply) {
     for (std::size_t i = 0; i < std::min(pages.size(), kPagesAMessage); ++i) {
       ExportedPage exported;
       if ((request.wanted >> i & 1U) != 0) {
-        exported = heap->driver().export_page(pages[i]);
+        exported = heap->driver().memory().export_page(pages[i]);
         reply.descriptors.push_back(exported.descriptor);
       }
       reply.append(pages[i].serial);

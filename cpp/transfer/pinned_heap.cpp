@@ -44,7 +44,7 @@ class DefaultStreamWork final : public Fence {
 void fence_last_user(Piece& piece) {
   Driver* device = piece.unfenced_user;
   if (device == nullptr) return;
-  const bool idle = device->current_context() == Context::Primary &&
+  const bool idle = device->streams().current_context() == Context::Primary &&
                     device->captures().surely_idle(kDefaultStream);
   if (!idle) piece.users.push_back(std::make_shared<DefaultStreamWork>(*device));
   piece.unfenced_user = nullptr;
@@ -205,7 +205,7 @@ bool PinnedHeap::grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device)
       state.promised -= size;
     });
     const Waiting waiting;
-    address = device.allocate_pinned(size);
+    address = device.memory().allocate_pinned(size);
   }
   if (!address) return false;
   state.pieces.add_segment({*address, *address + size}, shelf);
@@ -232,7 +232,7 @@ void PinnedHeap::release_idle_segments(Lock& lock, Shelf shelf, bool unless_grap
       const Rollback relock([&] { lock.lock(); });
       const Waiting waiting;
       const bool freed = device.captures().unless_open([&] {
-        device.free_pinned(*segment);
+        device.memory().free_pinned(*segment);
         return true;
       });
       if (!freed) return;
@@ -303,11 +303,11 @@ void PinnedHeap::finish_fork(bool in_child) {
 }
 
 std::shared_ptr<Fence> fence_or_graph(Driver& device, StreamHandle stream) {
-  const CaptureId id = device.capture_id(stream);
+  const CaptureId id = device.streams().capture_id(stream);
   if (id != kNoCapture) {
     return std::make_shared<GraphLife>(device.captures().follow(stream, id).watch);
   }
-  std::shared_ptr<Fence> fence = device.fence(stream);
+  std::shared_ptr<Fence> fence = device.streams().fence(stream);
   if (fence == nullptr) throw Error("Another thread began a graph capture on the stream.");
   return fence;
 }

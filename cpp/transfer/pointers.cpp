@@ -72,7 +72,7 @@ Driver& device_of(Address address, std::size_t nbytes) {
     throw InvalidArgument(format_address(address) + " is in no live block. Was it freed?");
   }
   const DriverKind kind = default_driver();
-  const KnownMemory known = current_device(kind).identify(address);
+  const KnownMemory known = current_device(kind).memory().identify(address);
   if (known.kind != KnownMemory::Kind::OnDevice && known.kind != KnownMemory::Kind::Managed) {
     throw InvalidArgument(format_address(address) + " is in no block of device memory.");
   }

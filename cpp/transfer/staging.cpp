@@ -45,8 +45,8 @@ class Slot {
 
   // Queues a copy to or from the slot, which is not reused until the fence has passed.
   std::shared_ptr<Fence> copy(const Rows& to, const Rows& from, StreamHandle stream) {
-    Rollback wait_instead([&] { device_.synchronize(stream); });
-    device_.copy(to, from, stream);
+    Rollback wait_instead([&] { device_.streams().synchronize(stream); });
+    device_.copies().copy(to, from, stream);
     std::shared_ptr<Fence> fence = fence_or_graph(device_, stream);
     heap_.keep_until(address_, fence);
     wait_instead.dismiss();
@@ -87,22 +87,23 @@ void upload_staged(Driver& device, const Rows& to, Address from, StreamHandle st
     }
     std::shared_ptr<Fence> fence = stage(device, chunk, from + offset, stream);
     if (fence == nullptr) {
-      device.synchronize(stream);  // Which frees what this stream's earlier uploads hold.
+      device.streams().synchronize(stream);  // Which frees what this stream's earlier uploads hold.
       fence = stage(device, chunk, from + offset, stream);
     }
     if (fence != nullptr) {
       in_flight.push_back(std::move(fence));
     } else {
-      device.upload_pageable(chunk, from + offset, stream);
+      device.copies().upload_pageable(chunk, from + offset, stream);
     }
     offset += chunk.size();
   }
 }
 
 void download_directly(Address to, Driver& device, const Rows& from, StreamHandle stream) {
-  Rollback wait_again([&] { device.synchronize(stream); });  // The caller may free `to` next.
-  device.copy(from.packed_at(to), from, stream);
-  device.synchronize(stream);
+  Rollback wait_again(
+      [&] { device.streams().synchronize(stream); });  // The caller may free `to` next.
+  device.copies().copy(from.packed_at(to), from, stream);
+  device.streams().synchronize(stream);
   wait_again.dismiss();
 }
 

@@ -21,7 +21,7 @@ HostKind classify(Driver& device, Address address, std::size_t nbytes) {
     require_inside(ours.span, "pinned block", address, nbytes);
     return HostKind::OurPinned;
   }
-  const KnownMemory known = device.identify(address);
+  const KnownMemory known = device.memory().identify(address);
   if (known.kind == KnownMemory::Kind::OnDevice) {
     throw InvalidArgument("The host's side of the copy, " + format_address(address) +
                           ", is memory of device " + std::to_string(known.device) + ".");
@@ -42,7 +42,7 @@ bool may_overlap(const Rows& one, const Rows& other) {
 }
 
 void refuse_in_capture(Driver& device, StreamHandle stream, const char* explanation) {
-  if (device.capture_id(stream) == kNoCapture) return;
+  if (device.streams().capture_id(stream) == kNoCapture) return;
   throw InvalidArgument(std::string("The stream is capturing a graph, ") + explanation);
 }
 
@@ -62,10 +62,10 @@ void upload_our_pinned(Driver& device, const Rows& to, Address from, StreamHandl
   // A fence of its own would add a tenth to the time of a shorter copy.
   constexpr std::size_t kWorthAFence = 256 * KiB;
   PinnedHeap& heap = pinned_heap(kind_of(device));
-  Rollback wait_instead([&] { device.synchronize(stream); });
-  device.copy(to, to.packed_at(from), stream);
+  Rollback wait_instead([&] { device.streams().synchronize(stream); });
+  device.copies().copy(to, to.packed_at(from), stream);
   if (stream <= kLegacyStream && to.size() < kWorthAFence &&
-      device.current_context() == Context::Primary) {
+      device.streams().current_context() == Context::Primary) {
     heap.keep_for_default_stream(from, device);
   } else {
     heap.keep_for(from, device, stream);
@@ -79,8 +79,8 @@ void upload_pageable(Driver& device, const Rows& to, Address from, StreamHandle 
   constexpr std::size_t kWorthThreads = 4 * MiB;
   refuse_in_capture(device, stream, "which can upload from pinned memory only.");
   const bool is_inline = to.size() <= kLargestInlineUpload && !to.has_gaps();
-  if (is_inline || (to.size() < kWorthThreads && device.idle(stream))) {
-    device.upload_pageable(to, from, stream);
+  if (is_inline || (to.size() < kWorthThreads && device.streams().idle(stream))) {
+    device.copies().upload_pageable(to, from, stream);
   } else {
     upload_staged(device, to, from, stream);
   }
@@ -94,7 +94,7 @@ void fill(const DeviceRows& memory, std::uint8_t value, StreamHandle stream) {
   HostFunction::forbid("fill memory");
   watched({.kind = Work::Kind::Fill, .queue{&device, stream}, .to = rows}, [&] {
     const Waiting waiting;  // A full queue makes the driver wait.
-    memory.device.fill(memory.rows, value, stream);
+    memory.device.copies().fill(memory.rows, value, stream);
   });
   if (observed()) publish({Event::Kind::Fill, rows.address, rows.size(), device.device(), stream});
 }
@@ -112,7 +112,7 @@ SourceUse upload(const DeviceRows& to, Address from, StreamHandle stream) {
             } else if (kind == HostKind::OurPinned) {
               upload_our_pinned(to.device, to.rows, from, stream);
             } else {
-              to.device.copy(to.rows, source, stream);
+              to.device.copies().copy(to.rows, source, stream);
             }
           });
   publish_copy(Event::Direction::ToDevice, to, from, stream);
@@ -161,9 +161,10 @@ void copy_on_device(const DeviceRows& to, const DeviceRows& from, StreamHandle s
   watched({.kind = Work::Kind::Copy, .queue{&to.device, stream}, .to = to.rows, .from = from.rows},
           [&] {
             if (const Waiting waiting; &to.device == &from.device) {
-              to.device.copy(shaped(to.rows), shaped(from.rows), stream);
+              to.device.copies().copy(shaped(to.rows), shaped(from.rows), stream);
             } else {
-              to.device.copy_from_peer(shaped(to.rows), from.device, shaped(from.rows), stream);
+              to.device.copies().copy_from_peer(shaped(to.rows), from.device, shaped(from.rows),
+                                                stream);
             }
           });
   publish_copy(Event::Direction::OnDevice, to, from.rows.address, stream);

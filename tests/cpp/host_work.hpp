@@ -26,7 +26,7 @@ class HostWork final : public StreamWork {
 
   std::shared_ptr<void> stall(StreamHandle stream) override {
     const auto latch = std::make_shared<std::promise<void>>();
-    driver_.call(stream, [dropped = latch->get_future().share(), found = found_] {
+    driver_.streams().call(stream, [dropped = latch->get_future().share(), found = found_] {
       constexpr std::chrono::minutes kLongestStall{1};
       if (dropped.wait_for(kLongestStall) == std::future_status::timeout) found->deadlock = true;
     });
@@ -34,7 +34,7 @@ class HostWork final : public StreamWork {
   }
 
   void finish() override {
-    driver_.fence_device()->wait();
+    driver_.streams().fence_device()->wait();
     if (found_->deadlock) throw Error("A call that must not wait did so for a stalled stream.");
     if (const int damaged = found_->damaged_blocks; damaged > 0) {
       throw Error(std::to_string(damaged) + " checks found a block overwritten.");
@@ -45,7 +45,7 @@ class HostWork final : public StreamWork {
   void launch(const Content& block, StreamHandle stream, const std::function<void()>& kernel) {
     const std::array arguments{Word{block.address}};
     watched({Work::Kind::Function, {&driver_, stream}, lasting_name("kernel"), arguments},
-            [&] { driver_.call(stream, kernel); });
+            [&] { driver_.streams().call(stream, kernel); });
   }
 
   struct Findings {

@@ -157,7 +157,7 @@ class Stress::Worker {
 
   void free_inside_a_stream_function() {
     const Address address = give_up_a_block();
-    driver_.call(some_stream().handle, [&heap = heap_, address] {
+    driver_.streams().call(some_stream().handle, [&heap = heap_, address] {
       const HostFunction scope;
       heap.free(address);
     });
@@ -176,19 +176,22 @@ class Stress::Worker {
 
   void replace_owned_stream() { owned_.emplace(heap_); }
 
-  void replace_borrowed_stream() { destroy(std::exchange(borrowed_, driver_.create_stream())); }
+  void replace_borrowed_stream() {
+    destroy(std::exchange(borrowed_, driver_.streams().create_stream()));
+  }
 
   // As another library does: the heap is not told, and a checker is.
   void destroy(StreamHandle stream) {
     if (WorkObserver* observer = work_observer(kind_of(driver_)))
       observer->will_destroy({&driver_, stream});
-    driver_.destroy_stream(stream);
+    driver_.streams().destroy_stream(stream);
   }
 
   // Or the queues would grow for as long as the threads are faster than the streams.
   void let_streams_catch_up() {
     stalls_.clear();
-    if (const auto earlier = std::exchange(pace_, driver_.fence_device())) earlier->wait();
+    if (const auto earlier = std::exchange(pace_, driver_.streams().fence_device()))
+      earlier->wait();
   }
 
   static std::optional<StreamRef> find(std::span<const StreamRef> among, const StreamRef& stream) {
@@ -223,7 +226,7 @@ class Stress::Worker {
   Driver& driver_ = work_.driver();
   std::mt19937_64 random_;
   std::optional<OwnedStream> owned_{std::in_place, heap_};
-  StreamHandle borrowed_ = driver_.create_stream();
+  StreamHandle borrowed_ = driver_.streams().create_stream();
   std::deque<std::shared_ptr<void>> stalls_;
   std::unique_ptr<Fence> pace_;
   std::vector<Held> blocks_;

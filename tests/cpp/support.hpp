@@ -10,7 +10,7 @@
 
 #include "base/error.hpp"
 #include "content.hpp"
-#include "driver/host_driver.hpp"
+#include "driver/host/host_driver.hpp"
 #include "heap/registry.hpp"
 
 namespace gpuheap::testing {
@@ -25,7 +25,7 @@ inline HostDriver& new_device(bool virtual_memory = true) {
 }
 
 inline std::size_t taken_from(HostDriver& driver) {
-  return driver.info().total_bytes - driver.free_bytes();
+  return driver.info().total_bytes - driver.memory().free_bytes();
 }
 
 // Runs the calling test once in each mode.
@@ -48,7 +48,7 @@ inline std::size_t every_size() {
 // Queues work as a program would. It goes round the driver's count of calls, so `fail_call` hits
 // only the heap.
 inline void queue(HostDriver& driver, const StreamRef& stream, std::function<void()> work) {
-  driver.streams().call(stream.handle, [work = std::move(work)] {
+  driver.queues().call(stream.handle, [work = std::move(work)] {
     const HostFunction scope;
     work();
   });
@@ -61,7 +61,7 @@ inline void wait_for(Fence& fence) {
   }
 }
 
-inline void wait_for_all_streams(HostDriver& driver) { wait_for(*driver.streams().fence_all()); }
+inline void wait_for_all_streams(HostDriver& driver) { wait_for(*driver.queues().fence_all()); }
 
 // Nothing announces that a call has begun to wait, so it is given a moment to return wrongly.
 template <class Result>

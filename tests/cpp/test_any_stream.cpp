@@ -33,12 +33,12 @@ TEST_CASE_FIXTURE(AnyStream, "a block on any stream is not reused until every st
     size = every_size();
   }
   SUBCASE("a destroyed stream that the heap never heard of") {
-    busy = {driver.create_stream()};
+    busy = {driver.streams().create_stream()};
     destroyed = true;
     size = every_size();
   }
   Latch latch(driver, busy);
-  if (destroyed) driver.destroy_stream(busy.handle);
+  if (destroyed) driver.streams().destroy_stream(busy.handle);
 
   const Address old = allocate_and_free(*heap, {size, kAnyStream});
   for (const StreamRef& taker : {kAnyStream, StreamRef{}, owned.ref()}) {
@@ -51,7 +51,7 @@ TEST_CASE_FIXTURE(AnyStream, "a block on any stream is not reused until every st
 }
 
 TEST_CASE_FIXTURE(AnyStream, "at the limit a request waits for all work on a block on any stream") {
-  const StreamRef unknown{driver.create_stream()};
+  const StreamRef unknown{driver.streams().create_stream()};
   const Content old{heap->allocate({8 * MiB, kAnyStream}), 8 * MiB, 1};
   Latch latch(driver, unknown);
   queue(driver, unknown, [old] { old.write(); });

@@ -12,13 +12,14 @@ namespace {
 // Never sweeps at once, as a GPU does not.
 class QueuingSweeper final : public Sweeper {
  public:
-  explicit QueuingSweeper(Driver& driver) : driver_(driver), aside_(driver.create_stream()) {}
+  explicit QueuingSweeper(Driver& driver)
+      : driver_(driver), aside_(driver.streams().create_stream()) {}
 
   void queue(const sweep::Sweep& sweep, StreamHandle stream) override {
-    driver_.call(stream, [sweep] { sweep::run_here(sweep); });
+    driver_.streams().call(stream, [sweep] { sweep::run_here(sweep); });
   }
   void queue_aside(const sweep::Sweep& sweep) override { queue(sweep, aside_); }
-  std::unique_ptr<Fence> fence_aside() override { return driver_.fence(aside_); }
+  std::unique_ptr<Fence> fence_aside() override { return driver_.streams().fence(aside_); }
   void queue_store(Address /*word*/, std::uint32_t /*value*/, StreamHandle /*stream*/) override {
     throw Error("Only kernels and graphs are numbered, and this test has none.");
   }
@@ -53,7 +54,7 @@ void stress(DriverKind kind) {
   const auto heap = create_heap(driver, {.limit = 48 * MiB});
 
   HostWork work(driver);
-  Stress(work, *heap, {{}, {driver.create_stream(), StreamKind::Lasting}})
+  Stress(work, *heap, {{}, {driver.streams().create_stream(), StreamKind::Lasting}})
       .run({.seed = 300,
             .threads = 4,
             .steps_per_thread = 500,

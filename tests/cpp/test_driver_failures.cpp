@@ -60,8 +60,8 @@ class Scenario {
         break;
       case Mishap::MemoryIsTaken:
         driver_.before_call(call, [&] {
-          const std::size_t all = driver_.free_bytes();
-          const Address address = driver_.allocate_segment(all).value();
+          const std::size_t all = driver_.memory().free_bytes();
+          const Address address = driver_.memory().allocate_segment(all).value();
           of_other_process_ = {address, address + all};
         });
         break;
@@ -81,7 +81,8 @@ class Scenario {
   }
 
   void let_the_other_process_end() {
-    if (of_other_process_) driver_.free_segment(*std::exchange(of_other_process_, std::nullopt));
+    if (of_other_process_)
+      driver_.memory().free_segment(*std::exchange(of_other_process_, std::nullopt));
   }
 
   void open_heap() {
@@ -108,7 +109,7 @@ class Scenario {
     std::optional<OwnedStream> owned;
     attempt("make a stream", [&] { owned.emplace(*heap_); });
     if (!owned) return;
-    const StreamRef borrowed{driver_.streams().create()};
+    const StreamRef borrowed{driver_.queues().create()};
 
     // Whichever fence is lost, these blocks must not be reused before the stream has read them.
     const Address own = allocate("change streams", {4 * MiB, owned->ref()});
@@ -125,7 +126,7 @@ class Scenario {
     free(allocate("change streams", {4 * MiB, borrowed}));
     free(allocate("change streams", {3 * MiB, kAnyStream}));
     owned.reset();
-    driver_.streams().destroy(borrowed.handle);
+    driver_.queues().destroy(borrowed.handle);
     free(allocate("change streams", {4 * MiB}));
     latch.release();
     wait_for_all_streams(driver_);
@@ -193,7 +194,7 @@ class Scenario {
 
   void empty_the_heap() {
     while (!live_.empty()) free(live_.begin()->first);
-    if (!attempt("trim", [&] { heap_->trim(); }) || driver_.streams().abandoned()) return;
+    if (!attempt("trim", [&] { heap_->trim(); }) || driver_.queues().abandoned()) return;
     CHECK(heap_->stats().held_bytes == 0);
     CHECK((heap_->stats().stitched_allocations > 0) == stitch_);
     CHECK(driver_.inventory().memory.pages == 0);

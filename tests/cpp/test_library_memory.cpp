@@ -9,7 +9,7 @@ namespace {
 constexpr std::size_t kSize = 16 * MiB;
 
 struct Libraries {
-  StreamRef new_stream() { return {driver.create_stream(), StreamKind::Lasting}; }
+  StreamRef new_stream() { return {driver.streams().create_stream(), StreamKind::Lasting}; }
 
   static Request tensor(std::size_t nbytes, const StreamRef& stream) {
     return {.nbytes = nbytes, .stream = stream, .library = Library::PyTorch};
@@ -37,7 +37,7 @@ struct Libraries {
   std::shared_ptr<Heap> heap = create_heap(driver, {.limit = kSize});
   StreamRef owner = new_stream();
   StreamRef taker = new_stream();
-  StreamRef unheard_of{driver.create_stream()};
+  StreamRef unheard_of{driver.streams().create_stream()};
   std::shared_ptr<DeclaredCapture> graph;
 };
 
@@ -51,7 +51,7 @@ TEST_CASE_FIXTURE(Libraries, "memory leaves its library and stream only after al
     CHECK_FALSE(reaches(other, old));
   }
   latch.release();
-  driver.synchronize(unheard_of.handle);
+  driver.streams().synchronize(unheard_of.handle);
   CHECK(reaches(array, old));
 }
 
@@ -80,7 +80,7 @@ TEST_CASE_FIXTURE(Libraries, "a library waits briefly for what another has freed
   SUBCASE("the work ends while the allocation keeps asking") {
     driver.before_call(12, [&] {
       latch.release();
-      driver.streams().synchronize(owner.handle);
+      driver.queues().synchronize(owner.handle);
     });
   }
   SUBCASE("the work does not end") { held = 6 * GiB; }
@@ -90,11 +90,11 @@ TEST_CASE_FIXTURE(Libraries, "a library waits briefly for what another has freed
 }
 
 TEST_CASE_FIXTURE(Libraries, "a library that keeps to one stream never fences the device") {
-  driver.streams().begin_capture(unheard_of.handle);
+  driver.queues().begin_capture(unheard_of.handle);
   for (const std::size_t size : {MiB, 2 * MiB, 8 * MiB, std::size_t{512}}) {
     allocate_and_free(*heap, tensor(size, owner));
   }
-  CHECK_NOTHROW(driver.streams().end_capture(unheard_of.handle));
+  CHECK_NOTHROW(driver.queues().end_capture(unheard_of.handle));
 }
 
 TEST_CASE_FIXTURE(Libraries, "trimming waits for a stream that uses a block without saying so") {
@@ -126,11 +126,11 @@ TEST_CASE_FIXTURE(Libraries, "the device is not fenced until every declared capt
   const Address old = heap->allocate({kSize, kAnyStream});
   const auto first = declare_capture(driver);
   const auto second = declare_capture(driver);
-  driver.streams().begin_capture(unheard_of.handle);
+  driver.queues().begin_capture(unheard_of.handle);
   heap->free(old);
   first->end();
   CHECK(heap->try_allocate({kSize, taker}) == 0);
-  CHECK_NOTHROW(driver.streams().end_capture(unheard_of.handle));
+  CHECK_NOTHROW(driver.queues().end_capture(unheard_of.handle));
 
   second->end();
   CHECK(heap->try_allocate({kSize, taker}) == old);
@@ -140,9 +140,9 @@ TEST_CASE_FIXTURE(Libraries,
                   "memory that was freed before a declared capture is within its reach") {
   const Address old = allocate_and_free(*heap, tensor(kSize, owner));
   graph = declare_capture(driver);
-  driver.streams().begin_capture(owner.handle);
+  driver.queues().begin_capture(owner.handle);
   CHECK(heap->try_allocate({.nbytes = kSize, .stream = owner, .library = Library::CuPy}) == old);
-  CHECK_NOTHROW(driver.streams().end_capture(owner.handle));
+  CHECK_NOTHROW(driver.queues().end_capture(owner.handle));
   graph->drop_graph();
 }
 
@@ -276,9 +276,9 @@ TEST_CASE_FIXTURE(Libraries,
 }
 
 TEST_CASE_FIXTURE(Libraries, "a block allocated during a capture is kept until the graph is gone") {
-  driver.streams().begin_capture(owner.handle);
+  driver.queues().begin_capture(owner.handle);
   const Address old = heap->allocate(tensor(kSize, owner));
-  auto captured = driver.streams().end_capture(owner.handle);
+  auto captured = driver.queues().end_capture(owner.handle);
   Latch latch(driver, unheard_of);
   heap->free(old);
   CHECK_FALSE(reaches(tensor(kSize, owner), old));
@@ -286,7 +286,7 @@ TEST_CASE_FIXTURE(Libraries, "a block allocated during a capture is kept until t
   captured.reset();
   CHECK_FALSE(reaches(tensor(kSize, taker), old));
   latch.release();
-  driver.synchronize(unheard_of.handle);
+  driver.streams().synchronize(unheard_of.handle);
   CHECK(heap->try_allocate(tensor(kSize, taker)) == old);
 }
 

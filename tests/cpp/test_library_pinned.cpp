@@ -32,28 +32,28 @@ TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes to no other library") {
 
 TEST_CASE_FIXTURE(Pinned,
                   "rising batches that each wait for their copy hold no more than PyTorch's") {
-  const StreamRef stream{driver.create_stream()};
+  const StreamRef stream{driver.streams().create_stream()};
   std::optional<Latch> earlier_copy;
   for (std::size_t size = 2 * MiB; size <= 128 * MiB; size += 2 * MiB) {
     const Address batch = heap.try_allocate(size, &driver, Library::PyTorch);
     earlier_copy.reset();
-    driver.synchronize(stream.handle);
+    driver.streams().synchronize(stream.handle);
     earlier_copy.emplace(driver, stream);
     heap.keep_for(batch, driver, stream.handle);
     heap.free(batch);
   }
   earlier_copy.reset();
-  driver.synchronize(stream.handle);
+  driver.streams().synchronize(stream.handle);
   CHECK(heap.stats().held_bytes <= 512 * MiB);
 }
 
 TEST_CASE_FIXTURE(Pinned, "a library's rising sizes break no capture and leave a short trail") {
-  const StreamHandle undeclared = driver.create_stream();
-  driver.streams().begin_capture(undeclared);
+  const StreamHandle undeclared = driver.streams().create_stream();
+  driver.queues().begin_capture(undeclared);
   for (std::size_t size = 2 * MiB; size <= 64 * MiB; size += 2 * MiB) {
     use_and_free(size, Library::PyTorch);
   }
-  CHECK_NOTHROW(driver.streams().end_capture(undeclared));
+  CHECK_NOTHROW(driver.queues().end_capture(undeclared));
   CHECK(heap.stats().held_bytes < 2 * 64 * MiB);
 }
 

@@ -22,11 +22,11 @@ struct Churn {
 
   // Tells the allocator what `OwnedStream` tells a heap.
   void with_new_stream(StreamKind kind, const std::function<void(const StreamRef&)>& use) {
-    const StreamRef stream{driver.create_stream(), kind};
+    const StreamRef stream{driver.streams().create_stream(), kind};
     if (kind == StreamKind::Lasting) allocator.tidy(*allocator.timeline.target(stream).lane);
     use(stream);
     if (kind == StreamKind::Lasting) allocator.timeline.forget(driver, stream.handle);
-    driver.destroy_stream(stream.handle);
+    driver.streams().destroy_stream(stream.handle);
     most_lanes = std::max(most_lanes, allocator.timeline.lanes().size());
   }
 

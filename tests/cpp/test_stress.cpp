@@ -14,7 +14,8 @@ void stress(bool with_libraries, unsigned seed) {
   HostDriver& driver = new_device();
   const auto heap = create_heap(driver, {.limit = kLimit, .stitch = stitch});
   std::vector<StreamRef> streams{{}};
-  for (int i = 0; i < 2; ++i) streams.push_back({driver.create_stream(), StreamKind::Lasting});
+  for (int i = 0; i < 2; ++i)
+    streams.push_back({driver.streams().create_stream(), StreamKind::Lasting});
 
   HostWork work(driver);
   Stress stress(work, *heap, streams);

@@ -17,7 +17,8 @@ struct Records {
     stitched = allocator.allocate({8 * MiB});
     tiny = allocator.allocate({100});
     parked = allocator.allocate({100 * KiB});
-    Allocator::used_on(*parked, *allocator.timeline.target({driver.create_stream()}).lane);
+    Allocator::used_on(*parked,
+                       *allocator.timeline.target({driver.streams().create_stream()}).lane);
     allocator.free(*parked, false);
     hole = plain->lane->free.in(Arena::Small).begin()->second;
     REQUIRE(stitched->place.view != nullptr);

@@ -4,7 +4,7 @@
 
 #include "../cpp/stress.hpp"
 #include "device.hpp"
-#include "driver/host_driver.hpp"
+#include "driver/host/host_driver.hpp"
 #include "levels.hpp"
 
 namespace gpuheap::testing {
@@ -28,7 +28,7 @@ std::vector<StreamRef> eight_streams(Driver& driver) {
   using enum StreamKind;
   std::vector<StreamRef> streams{{}};
   for (const StreamKind kind : {Lasting, Lasting, Lasting, Lasting, Lasting, Borrowed, Borrowed}) {
-    streams.push_back({driver.create_stream(), kind});
+    streams.push_back({driver.streams().create_stream(), kind});
   }
   return streams;
 }

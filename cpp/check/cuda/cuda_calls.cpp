@@ -12,7 +12,9 @@ namespace {
 using Call = const CudaCall&;
 
 // Events and waits in a capture are part of its graph, and order nothing now.
-bool is_captured(Queue queue) { return queue.device->capture_id(queue.stream) != kNoCapture; }
+bool is_captured(Queue queue) {
+  return queue.device->streams().capture_id(queue.stream) != kNoCapture;
+}
 
 void record_event(Call call) {
   const Queue queue = call.queue(call.argument(1));
@@ -59,7 +61,7 @@ void end_capture(Call call) {
   thread_local CaptureId how = kNoCapture;
   const Queue queue = call.queue(call.argument(0));
   if (!call.over) {
-    how = queue.device->capture_id(queue.stream);
+    how = queue.device->streams().capture_id(queue.stream);
     return;
   }
   // It also fails in the wrong thread or stream, and the capture then goes on.

@@ -5,7 +5,7 @@
 
 #include "check/cuda/cuda_calls.hpp"
 #include "check/cuda/cuda_inquiries.hpp"
-#include "driver/cuda_api.hpp"
+#include "driver/cuda/api.hpp"
 
 namespace gpuheap {
 namespace {
@@ -27,7 +27,7 @@ void tell(Call call, StreamHandle stream, Describe describe) {
     pending.work.reset();
     pending.words.clear();
     Work work{.queue = call.queue(stream)};
-    work.capture = work.queue.device->capture_id(work.queue.stream);
+    work.capture = work.queue.device->streams().capture_id(work.queue.stream);
     describe(work);
     work.words = pending.words;
     call.observer.before(pending.work.emplace(work));
@@ -120,8 +120,8 @@ StreamHandle stream_of(Call call) {
 // With one address space, any of the calls can copy in any direction.
 void describe_copy(Work& work, bool has_stream) {
   using enum KnownMemory::Kind;
-  const KnownMemory::Kind to = work.queue.device->identify(work.to.address).kind;
-  const KnownMemory::Kind from = work.queue.device->identify(work.from.address).kind;
+  const KnownMemory::Kind to = work.queue.device->memory().identify(work.to.address).kind;
+  const KnownMemory::Kind from = work.queue.device->memory().identify(work.from.address).kind;
   const auto on_host = [](KnownMemory::Kind kind) { return kind == Unknown || kind == Pinned; };
   work.kind = Kind::Copy;
   if (on_host(to) == on_host(from)) return;

@@ -3,7 +3,8 @@
 #include <unordered_map>
 
 #include "base/lazy.hpp"
-#include "driver/cuda_driver.hpp"
+#include "base/spin_lock.hpp"
+#include "driver/cuda/api.hpp"
 
 namespace gpuheap {
 namespace {

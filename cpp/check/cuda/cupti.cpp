@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "check/cuda/cuda_calls.hpp"
 #include "check/cuda/cuda_inquiries.hpp"
-#include "driver/cuda_api.hpp"
+#include "driver/cuda/api.hpp"
 
 namespace gpuheap {
 namespace {

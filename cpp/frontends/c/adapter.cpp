@@ -87,7 +87,7 @@ int gpuheapAdapterTrim(gpuheapHeap* heap) {
 }
 
 int gpuheapAdapterAllowPeer(gpuheapHeap* heap, int peer) {
-  return guarded([&] { unwrap(heap).driver().allow_peer(peer); });
+  return guarded([&] { unwrap(heap).driver().memory().allow_peer(peer); });
 }
 
 int gpuheapAdapterEmptyCache(gpuheapHeap* heap, int last_resort) {

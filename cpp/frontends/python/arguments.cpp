@@ -79,7 +79,7 @@ StreamOrEvent to_stream_or_event(Driver& device, nb::handle argument) {
       nb::module_::import_("gpuheap._memory.foreign").attr("identify")(argument);
   const StreamHandle handle = to_handle(found[1]);
   if (!nb::cast<bool>(found[0])) return {{handle}};
-  return {{}, handle != 0 ? device.borrow_event(handle) : std::make_shared<Passed>()};
+  return {{}, handle != 0 ? device.streams().borrow_event(handle) : std::make_shared<Passed>()};
 }
 
 StreamRef to_stream(Driver& device, nb::handle argument, const StreamRef& otherwise) {

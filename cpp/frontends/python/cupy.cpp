@@ -63,7 +63,7 @@ void release(PyObject* capsule) noexcept {
   ignoring_errors([&] {
     const nb::error_scope keep_current_error;
     current = pool.current_stream(heap.driver().device());
-    if (current != memory.stream && heap.driver().capture_id(current) != kNoCapture) {
+    if (current != memory.stream && heap.driver().streams().capture_id(current) != kNoCapture) {
       heap.used_on(memory.address, {current});
     }
   });

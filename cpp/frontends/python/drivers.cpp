@@ -9,8 +9,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "driver/choice.hpp"
-#include "driver/cuda_devices.hpp"
-#include "driver/host_driver.hpp"
+#include "driver/cuda/devices.hpp"
+#include "driver/host/host_driver.hpp"
 #include "frontends/python/bindings.hpp"
 
 namespace gpuheap::bindings {
@@ -18,58 +18,71 @@ namespace {
 
 using MayWait = nb::call_guard<Waiting>;
 
+// Adapts a method of one of the driver's parts to a function of the driver.
+template <class Result, class... Arguments>
+auto on_part(Result (DeviceMemory::*call)(Arguments...)) {
+  return
+      [call](Driver& self, Arguments... arguments) { return (self.memory().*call)(arguments...); };
+}
+
+template <class Result, class... Arguments>
+auto on_part(Result (DeviceStreams::*call)(Arguments...)) {
+  return
+      [call](Driver& self, Arguments... arguments) { return (self.streams().*call)(arguments...); };
+}
+
 // Adapts a call on a span to one on an address and a size.
-template <void (Driver::*call)(Span)>
+template <void (DeviceMemory::*call)(Span)>
 void on_span(Driver& driver, Address at, std::size_t size) {
-  (driver.*call)({at, at + size});
+  (driver.memory().*call)({at, at + size});
 }
 
 // Each end is an address and a pitch.
 void copy_from_peer(Driver& driver, Address to, std::size_t to_pitch, Driver& peer, Address from,
                     std::size_t from_pitch, std::size_t width, std::size_t height) {
-  driver.copy_from_peer({to, width, height, to_pitch}, peer, {from, width, height, from_pitch},
-                        kDefaultStream);
+  driver.copies().copy_from_peer({to, width, height, to_pitch}, peer,
+                                 {from, width, height, from_pitch}, kDefaultStream);
 }
 
 void bind_memory_calls(nb::class_<Driver>& driver_class) {
-  driver_class.def("free_bytes", &Driver::free_bytes)
-      .def("reserve", &Driver::reserve)
-      .def("unreserve", &on_span<&Driver::unreserve>)
-      .def("create_page", &Driver::create_page)
-      .def("release_page", &Driver::release_page)
-      .def("map",
-           [](Driver& self, Address at, const std::vector<Page>& pages) { self.map(at, pages); })
-      .def("unmap", &on_span<&Driver::unmap>)
-      .def("allow_peer", &Driver::allow_peer)
+  driver_class.def("free_bytes", on_part(&DeviceMemory::free_bytes))
+      .def("reserve", on_part(&DeviceMemory::reserve))
+      .def("unreserve", &on_span<&DeviceMemory::unreserve>)
+      .def("create_page", on_part(&DeviceMemory::create_page))
+      .def("release_page", on_part(&DeviceMemory::release_page))
+      .def("map", [](Driver& self, Address at,
+                     const std::vector<Page>& pages) { self.memory().map(at, pages); })
+      .def("unmap", &on_span<&DeviceMemory::unmap>)
+      .def("allow_peer", on_part(&DeviceMemory::allow_peer))
       .def("export_page",
            [](Driver& self, Page page) {
-             const ExportedPage exported = self.export_page(page);
+             const ExportedPage exported = self.memory().export_page(page);
              return nb::make_tuple(exported.descriptor, exported.offset);
            })
       .def("import_page",
            [](Driver& self, int descriptor, std::uint64_t offset, std::size_t size) {
-             return self.import_page({descriptor, offset, size});
+             return self.memory().import_page({descriptor, offset, size});
            })
       .def("copy_from_peer", &copy_from_peer, MayWait())
-      .def("allocate_segment", &Driver::allocate_segment)
-      .def("free_segment", &on_span<&Driver::free_segment>, MayWait());
+      .def("allocate_segment", on_part(&DeviceMemory::allocate_segment))
+      .def("free_segment", &on_span<&DeviceMemory::free_segment>, MayWait());
 }
 
 void bind_stream_calls(nb::class_<Driver>& driver_class) {
-  driver_class.def("create_stream", &Driver::create_stream)
-      .def("destroy_stream", &Driver::destroy_stream)
-      .def("stream_id", &Driver::stream_id)
+  driver_class.def("create_stream", on_part(&DeviceStreams::create_stream))
+      .def("destroy_stream", on_part(&DeviceStreams::destroy_stream))
+      .def("stream_id", on_part(&DeviceStreams::stream_id))
       .def("call",
            [](Driver& self, StreamHandle stream, nb::handle function, const nb::list& failures) {
              queue_callable(self, stream, function, failures);
            })
-      .def("synchronize", &Driver::synchronize, MayWait())
-      .def("idle", &Driver::idle)
-      .def("fence", &Driver::fence)
-      .def("fence_device", &Driver::fence_device)
-      .def("capture_id", &Driver::capture_id)
+      .def("synchronize", on_part(&DeviceStreams::synchronize), MayWait())
+      .def("idle", on_part(&DeviceStreams::idle))
+      .def("fence", on_part(&DeviceStreams::fence))
+      .def("fence_device", on_part(&DeviceStreams::fence_device))
+      .def("capture_id", on_part(&DeviceStreams::capture_id))
       .def("may_be_capturing", [](Driver& self) { return self.captures().any_open(); })
-      .def("watch_capture", &Driver::watch_capture);
+      .def("watch_capture", on_part(&DeviceStreams::watch_capture));
 }
 
 // What gpuheap/_adapters/captures.py needs.
@@ -81,7 +94,7 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
   driver_class.def("has_graphs", [](Driver& self) { return self.captures().any_graph_alive(); });
   driver_class.def("follow_capture", [](Driver& self, StreamHandle stream) {
-    const CaptureId id = self.capture_id(stream);
+    const CaptureId id = self.streams().capture_id(stream);
     if (id != kNoCapture) self.captures().follow(stream, id);
   });
 }
@@ -132,16 +145,15 @@ void bind_drivers(nb::module_& module) {
   bind_captures(module, driver_class);
   bind_gpus(module);
 
-  nb::class_<HostStreams::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
+  nb::class_<HostQueues::Graph>(module, "HostGraph");  // NOLINT(bugprone-unused-raii)
   nb::class_<HostDriver, Driver>(module, "HostDriver")
       .def("resize", &HostDriver::resize)
       .def("fail_call", &HostDriver::fail_call)
       .def("lose_context_at_call", &HostDriver::lose_context_at_call)
       .def("begin_capture",
-           [](HostDriver& self, StreamHandle stream) { self.streams().begin_capture(stream); })
-      .def("end_capture", [](HostDriver& self, StreamHandle stream) {
-        return self.streams().end_capture(stream);
-      });
+           [](HostDriver& self, StreamHandle stream) { self.queues().begin_capture(stream); })
+      .def("end_capture",
+           [](HostDriver& self, StreamHandle stream) { return self.queues().end_capture(stream); });
 
   module.def("open_driver", nb::overload_cast<std::string_view, int>(&open_driver),
              nb::rv_policy::reference);

@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
-#include "driver/host_memory.hpp"
+#include "driver/host/memory.hpp"
 #include "frontends/python/array_pages.hpp"
 #include "frontends/python/libraries.hpp"
 

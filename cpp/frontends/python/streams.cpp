@@ -79,7 +79,7 @@ void queue_callable(Driver& driver, StreamHandle stream, nb::handle function, nb
   });
   queue_function(driver, stream, function, [&] {
     const Waiting waiting;  // A full queue makes the driver wait.
-    driver.call(stream, [function, failures] {
+    driver.streams().call(stream, [function, failures] {
       if (Py_IsInitialized() == 0) return;
       const HostFunction scope;
       with_interpreter([&] { run_and_drop(function.ptr(), failures.ptr()); });

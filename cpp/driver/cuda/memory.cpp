@@ -1,13 +1,14 @@
-// The CUDA driver: the device and its memory.
+#include "driver/cuda/memory.hpp"
 
 #include <algorithm>
 #include <array>
 
 #include "base/error.hpp"
-#include "driver/cuda_driver.hpp"
 
 namespace gpuheap {
 namespace {
+
+std::atomic<AddressHint> address_hint{nullptr};
 
 CUmemLocation location_of(int device) {
   CUmemLocation location{};
@@ -25,55 +26,42 @@ bool supports(CUdevice device, CUdevice_attribute attribute) {
   return cuda().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS && value != 0;
 }
 
-bool has_pages(CUdevice device, const CUmemAllocationProp& kind) {
+}  // namespace
+
+void set_address_hint(AddressHint hint) { address_hint = hint; }
+
+CudaMemory::CudaMemory(CudaContexts& contexts, int device)
+    : contexts_(contexts), access_{full_access(device)} {
+  page_kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  page_kind_.location = location_of(device);
+  if (supports(contexts.device(),
+               CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+    page_kind_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  }
+  if (supports(contexts.device(), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
+    page_kind_.allocFlags.gpuDirectRDMACapable = 1;
+  }
+}
+
+bool CudaMemory::has_pages() const {
   std::size_t granularity = 0;
   return cuda().cuMemCreate != nullptr &&
-         supports(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
-         cuda().cuMemGetAllocationGranularity(&granularity, &kind,
+         supports(contexts_.device(), CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+         cuda().cuMemGetAllocationGranularity(&granularity, &page_kind_,
                                               CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS &&
          granularity <= kGranule;
 }
 
-}  // namespace
-
-CudaDriver::CudaDriver(int device) : Driver(device), access_{full_access(device)} {
-  GPUHEAP_CUDA(cuDeviceGet, &handle_, device);
-  page_kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  page_kind_.location = location_of(device);
-  if (supports(handle_, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
-    page_kind_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  }
-  if (supports(handle_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)) {
-    page_kind_.allocFlags.gpuDirectRDMACapable = 1;
-  }
-
-  std::array<char, 256> name{};
-  GPUHEAP_CUDA(cuDeviceGetName, name.data(), name.size(), handle_);
-  info_.name = name.data();
-  if (cuda().cuDeviceGetPCIBusId(name.data(), name.size(), handle_) == CUDA_SUCCESS) {
-    info_.bus_id = name.data();
-  }
-  GPUHEAP_CUDA(cuDeviceTotalMem, &info_.total_bytes, handle_);
-  info_.virtual_memory = has_pages(handle_, page_kind_);
-  info_.queues_fill = true;
-}
-
-std::size_t CudaDriver::free_bytes() {
-  const CudaScope scope(context());
+std::size_t CudaMemory::free_bytes() {
+  const CudaScope scope(contexts_.primary());
   std::size_t free = 0;
   std::size_t total = 0;
   GPUHEAP_CUDA(cuMemGetInfo, &free, &total);
   return free;
 }
 
-namespace {
-std::atomic<AddressHint> address_hint{nullptr};
-}  // namespace
-
-void set_address_hint(AddressHint hint) { address_hint = hint; }
-
-Address CudaDriver::reserve(std::size_t size) {
-  const CudaScope scope(context());
+Address CudaMemory::reserve(std::size_t size) {
+  const CudaScope scope(contexts_.primary());
   CUdeviceptr address = 0;
   if (const AddressHint hint = address_hint;
       hint != nullptr &&
@@ -84,13 +72,13 @@ Address CudaDriver::reserve(std::size_t size) {
   return address;
 }
 
-void CudaDriver::unreserve(Span reservation) {
-  const CudaScope scope(context());
+void CudaMemory::unreserve(Span reservation) {
+  const CudaScope scope(contexts_.primary());
   GPUHEAP_CUDA(cuMemAddressFree, reservation.begin, reservation.size());
 }
 
-std::optional<Page> CudaDriver::create_page(std::size_t size) {
-  const CudaScope scope(context());
+std::optional<Page> CudaMemory::create_page(std::size_t size) {
+  const CudaScope scope(contexts_.primary());
   CUmemGenericAllocationHandle handle = 0;
   const CUresult result = cuda().cuMemCreate(&handle, size, &page_kind_, 0);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
@@ -98,13 +86,13 @@ std::optional<Page> CudaDriver::create_page(std::size_t size) {
   return Page{handle, size};
 }
 
-void CudaDriver::release_page(Page page) {
-  const CudaScope scope(context());
+void CudaMemory::release_page(Page page) {
+  const CudaScope scope(contexts_.primary());
   GPUHEAP_CUDA(cuMemRelease, page.handle);
 }
 
-void CudaDriver::map(Address at, std::span<const Page> pages) {
-  const CudaScope scope(context());
+void CudaMemory::map(Address at, std::span<const Page> pages) {
+  const CudaScope scope(contexts_.primary());
   const std::lock_guard guard(mappings_mutex_);
   Span mapped{at, at};
   Rollback unmap_all([&] {
@@ -120,35 +108,35 @@ void CudaDriver::map(Address at, std::span<const Page> pages) {
   unmap_all.dismiss();
 }
 
-void CudaDriver::unmap(Span pages) {
-  const CudaScope scope(context());
+void CudaMemory::unmap(Span pages) {
+  const CudaScope scope(contexts_.primary());
   const std::lock_guard guard(mappings_mutex_);
   GPUHEAP_CUDA(cuMemUnmap, pages.begin, pages.size());
   mappings_.erase(mappings_.lower_bound(pages.begin), mappings_.lower_bound(pages.end));
 }
 
-void CudaDriver::allow_peer(int peer) {
+void CudaMemory::allow_peer(int peer) {
   const std::lock_guard guard(mappings_mutex_);
   if (std::ranges::any_of(access_, [&](auto& known) { return known.location.id == peer; })) return;
   const CUmemAccessDesc access = full_access(peer);
   // A device that has nothing mapped may never be used, and so must not be given a context.
   for (const auto& [address, size] : mappings_) {
-    const CudaScope scope(context());
+    const CudaScope scope(contexts_.primary());
     GPUHEAP_CUDA(cuMemSetAccess, address, size, &access, 1);
   }
   access_.push_back(access);
 }
 
-ExportedPage CudaDriver::export_page(Page page) {
-  const CudaScope scope(context());
+ExportedPage CudaMemory::export_page(Page page) {
+  const CudaScope scope(contexts_.primary());
   ExportedPage exported{.size = page.size};
   GPUHEAP_CUDA(cuMemExportToShareableHandle, &exported.descriptor, page.handle,
                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   return exported;
 }
 
-Page CudaDriver::import_page(const ExportedPage& page) {
-  const CudaScope scope(context());
+Page CudaMemory::import_page(const ExportedPage& page) {
+  const CudaScope scope(contexts_.primary());
   CUmemGenericAllocationHandle handle = 0;
   GPUHEAP_CUDA(cuMemImportFromShareableHandle, &handle,
                reinterpret_cast<void*>(static_cast<std::intptr_t>(page.descriptor)),
@@ -156,8 +144,8 @@ Page CudaDriver::import_page(const ExportedPage& page) {
   return {handle, page.size};
 }
 
-std::optional<Address> CudaDriver::allocate_segment(std::size_t size) {
-  const CudaScope scope(context());
+std::optional<Address> CudaMemory::allocate_segment(std::size_t size) {
+  const CudaScope scope(contexts_.primary());
   CUdeviceptr address = 0;
   const CUresult result = cuda().cuMemAlloc(&address, size);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
@@ -165,9 +153,41 @@ std::optional<Address> CudaDriver::allocate_segment(std::size_t size) {
   return address;
 }
 
-void CudaDriver::free_segment(Span segment) {
-  const CudaScope scope(context());
+void CudaMemory::free_segment(Span segment) {
+  const CudaScope scope(contexts_.primary());
   GPUHEAP_CUDA(cuMemFree, segment.begin);
+}
+
+std::optional<Address> CudaMemory::allocate_pinned(std::size_t size) {
+  const CudaScope scope(contexts_.primary());
+  void* memory = nullptr;
+  const CUresult result = cuda().cuMemHostAlloc(&memory, size, CU_MEMHOSTALLOC_PORTABLE);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+  check(result, "cuMemHostAlloc");
+  return address_of(memory);
+}
+
+void CudaMemory::free_pinned(Span memory) {
+  const CudaScope scope(contexts_.primary());
+  GPUHEAP_CUDA(cuMemFreeHost, pointer_to(memory.begin));
+}
+
+KnownMemory CudaMemory::identify(Address address) {
+  check_not_forked();
+  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  unsigned type = 0;
+  unsigned managed = 0;
+  int device = 0;
+  CUdeviceptr start = 0;
+  std::size_t size = 0;
+  std::array<void*, asked.size()> answers{&type, &managed, &device, &start, &size};
+  GPUHEAP_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), address);
+  using enum KnownMemory::Kind;
+  if (type == 0) return {};
+  const KnownMemory::Kind kind = type == CU_MEMORYTYPE_HOST ? Pinned : OnDevice;
+  return {managed != 0 ? Managed : kind, device, {start, start + size}};
 }
 
 }  // namespace gpuheap

@@ -4,18 +4,20 @@
 #include <mutex>
 #include <vector>
 
-#include "driver/driver.hpp"
+#include "driver/host/context.hpp"
+#include "driver/memory.hpp"
 
 namespace gpuheap {
 
 // A device's memory, made of the process's own. A page is a piece of a sparse memory file, so it
 // costs nothing until it is touched and can be mapped twice. Whatever CUDA refuses or faults on,
 // this refuses or faults on too.
-class HostMemory {
+class HostMemory final : public DeviceMemory {
  public:
   static constexpr std::size_t kUsualCapacity = 80 * GiB;
 
-  explicit HostMemory(std::size_t capacity) : capacity_(capacity) {}
+  HostMemory(HostContext& context, std::size_t capacity, bool has_pages)
+      : context_(context), has_pages_(has_pages), capacity_(capacity) {}
   void resize(std::size_t capacity);
 
   // From now on, a fork gets a copy of what is mapped. The price is that a page's mappings no
@@ -33,19 +35,21 @@ class HostMemory {
   };
   Inventory inventory();
 
-  std::size_t free_bytes();
-  Address reserve(std::size_t size);
-  void unreserve(Span reservation);
-  std::optional<Page> create_page(std::size_t size);
-  void release_page(Page page);
-  void map(Address at, std::span<const Page> pages);
-  void unmap(Span pages);
-  ExportedPage export_page(Page page);
-  Page import_page(const ExportedPage& page);
-  std::optional<Address> allocate_segment(std::size_t size);
-  void free_segment(Span segment);
-  Address allocate_pinned(std::size_t size);
-  void free_pinned(Span memory);
+  std::size_t free_bytes() override;
+  Address reserve(std::size_t size) override;
+  void unreserve(Span reservation) override;
+  std::optional<Page> create_page(std::size_t size) override;
+  void release_page(Page page) override;
+  void map(Address at, std::span<const Page> pages) override;
+  void unmap(Span pages) override;
+  void allow_peer(int peer) override;
+  ExportedPage export_page(Page page) override;
+  Page import_page(const ExportedPage& page) override;
+  std::optional<Address> allocate_segment(std::size_t size) override;
+  void free_segment(Span segment) override;
+  std::optional<Address> allocate_pinned(std::size_t size) override;
+  void free_pinned(Span memory) override;
+  KnownMemory identify(Address /*address*/) override { return {}; }  // It has no other users.
 
  private:
   struct Stored {
@@ -61,9 +65,12 @@ class HostMemory {
     int pages;
   };
 
+  void begin_page_call();
   Stored& stored(Page page);
   void unmap_locked(Span pages);
 
+  HostContext& context_;
+  bool has_pages_;
   std::mutex mutex_;
   int file_ = -1;
   std::uint64_t file_end_ = 0;  // Offsets are never reused: the file is sparse.

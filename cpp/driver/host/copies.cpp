@@ -1,10 +1,7 @@
-// The host driver: pinned memory, copies and fills.
+#include "driver/host/copies.hpp"
 
 #include <cstring>
 #include <vector>
-
-#include "base/error.hpp"
-#include "driver/host_driver.hpp"
 
 namespace gpuheap {
 namespace {
@@ -17,37 +14,34 @@ void copy_rows(const Rows& to, const Rows& from) {
 
 }  // namespace
 
-void HostDriver::fill(const Rows& memory, std::uint8_t value, StreamHandle stream) {
-  queues().run(stream, [=] {
+void HostCopies::fill(const Rows& memory, std::uint8_t value, StreamHandle stream) {
+  context_.begin_call().run(stream, [=] {
     for (std::size_t row = 0; row < memory.height; ++row) {
       std::memset(pointer_to(memory.row(row)), value, memory.width);
     }
   });
 }
 
-void HostDriver::copy(const Rows& to, const Rows& from, StreamHandle stream) {
-  queues().run(stream, [=] { copy_rows(to, from); });
+void HostCopies::copy(const Rows& to, const Rows& from, StreamHandle stream) {
+  context_.begin_call().run(stream, [=] { copy_rows(to, from); });
 }
 
-void HostDriver::copy_from_peer(const Rows& to, Driver& /*peer*/, const Rows& from,
+void HostCopies::copy_from_peer(const Rows& to, Driver& /*peer*/, const Rows& from,
                                 StreamHandle stream) {
   copy(to, from, stream);
 }
 
 // It waits wherever CUDA may.
-void HostDriver::upload_pageable(const Rows& to, Address from, StreamHandle stream) {
+void HostCopies::upload_pageable(const Rows& to, Address from, StreamHandle stream) {
   if (to.size() > kLargestInlineUpload || to.has_gaps()) {
-    synchronize(stream);
+    context_.begin_call().synchronize(stream);
+    context_.throw_if_lost();
     return copy_rows(to, to.packed_at(from));
   }
   const auto* bytes = static_cast<const std::byte*>(pointer_to(from));
-  queues().run(stream, [to, kept = std::vector(bytes, bytes + to.size())] {
+  context_.begin_call().run(stream, [to, kept = std::vector(bytes, bytes + to.size())] {
     copy_rows(to, to.packed_at(address_of(kept.data())));
   });
-}
-
-std::shared_ptr<Fence> HostDriver::borrow_event(std::uintptr_t /*handle*/) {
-  throw InvalidArgument("A CUDA event cannot be used with the host driver.");
 }
 
 }  // namespace gpuheap

@@ -1,4 +1,4 @@
-// The CUDA driver: streams, fences and captures.
+#include "driver/cuda/streams.hpp"
 
 #include <atomic>
 #include <chrono>
@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/error.hpp"
-#include "driver/cuda_driver.hpp"
+#include "base/units.hpp"
 
 namespace gpuheap {
 namespace {
@@ -189,31 +189,31 @@ void EventPool::give_back(CUevent event) {
   spare_.push_back(event);
 }
 
-StreamHandle CudaDriver::create_stream() {
-  const CudaScope scope(context());
+StreamHandle CudaStreams::create_stream() {
+  const CudaScope scope(contexts_.primary());
   CUstream stream = nullptr;
   GPUHEAP_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
   return reinterpret_cast<StreamHandle>(stream);
 }
 
-void CudaDriver::destroy_stream(StreamHandle stream) {
-  const CudaScope scope(context());
+void CudaStreams::destroy_stream(StreamHandle stream) {
+  const CudaScope scope(contexts_.primary());
   GPUHEAP_CUDA(cuStreamDestroy, native(stream));
 }
 
 // This and `capture_id` run for every block on a stream other than the default. A real handle
 // knows its context, so only the special handles pay for a scope.
 template <class Call>
-auto CudaDriver::on_stream(StreamHandle stream, Call call) {
+auto CudaStreams::on_stream(StreamHandle stream, Call call) {
   if (stream > kPerThreadStream) [[likely]] {
     check_not_forked();
     return call();
   }
-  const CudaScope scope(context_of(stream));
+  const CudaScope scope(contexts_.of(stream));
   return call();
 }
 
-StreamId CudaDriver::stream_id(StreamHandle stream) {
+StreamId CudaStreams::stream_id(StreamHandle stream) {
   return on_stream(stream, [&] {
     unsigned long long id = 0;
     check(api_.cuStreamGetId(native(stream), &id), "cuStreamGetId");
@@ -221,7 +221,7 @@ StreamId CudaDriver::stream_id(StreamHandle stream) {
   });
 }
 
-CaptureId CudaDriver::capture_id(StreamHandle stream) {
+CaptureId CudaStreams::capture_id(StreamHandle stream) {
   if (stream <= kLegacyStream) return kNoCapture;
   return on_stream(stream, [&]() -> CaptureId {
     CUstreamCaptureStatus status{};
@@ -237,14 +237,14 @@ CaptureId CudaDriver::capture_id(StreamHandle stream) {
   });
 }
 
-std::unique_ptr<CaptureWatch> CudaDriver::watch_capture(StreamHandle capturing_stream) {
-  const CudaScope scope(context_of(kDefaultStream));
-  return std::make_unique<GraphWatch>(context(), native(capturing_stream));
+std::unique_ptr<CaptureWatch> CudaStreams::watch_capture(StreamHandle capturing_stream) {
+  const CudaScope scope(contexts_.of(kDefaultStream));
+  return std::make_unique<GraphWatch>(contexts_.primary(), native(capturing_stream));
 }
 
-void CudaDriver::call(StreamHandle stream, std::function<void()> function) {
+void CudaStreams::call(StreamHandle stream, std::function<void()> function) {
   using Function = std::function<void()>;
-  const CudaScope scope(context_of(stream));
+  const CudaScope scope(contexts_.of(stream));
   if (captured(native(stream))) throw Error("A host function cannot be queued during a capture.");
   auto* queued = new Function(std::move(function));
   Rollback discard([&] { delete queued; });
@@ -255,19 +255,19 @@ void CudaDriver::call(StreamHandle stream, std::function<void()> function) {
   discard.dismiss();
 }
 
-void CudaDriver::synchronize(StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+void CudaStreams::synchronize(StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   GPUHEAP_CUDA(cuStreamSynchronize, native(stream));
 }
 
-bool CudaDriver::idle(StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+bool CudaStreams::idle(StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   return !captured(native(stream)) &&
          finished(cuda().cuStreamQuery(native(stream)), "cuStreamQuery");
 }
 
-std::unique_ptr<Fence> CudaDriver::record(StreamHandle stream) {
-  auto event = std::make_unique<PooledEvent>(context(), events_);
+std::unique_ptr<Fence> CudaStreams::record(StreamHandle stream) {
+  auto event = std::make_unique<PooledEvent>(contexts_.primary(), events_);
   const CUresult result = api_.cuEventRecord(event->get(), native(stream));
   const bool of_another_context =
       result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_INVALID_CONTEXT;
@@ -278,8 +278,8 @@ std::unique_ptr<Fence> CudaDriver::record(StreamHandle stream) {
   return event;
 }
 
-std::unique_ptr<Fence> CudaDriver::fence(StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+std::unique_ptr<Fence> CudaStreams::fence(StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   if (captured(native(stream))) return nullptr;
   std::unique_ptr<Fence> fence = record(stream);
   // Another thread may have begun a capture in between. Querying the event would invalidate it.
@@ -287,31 +287,32 @@ std::unique_ptr<Fence> CudaDriver::fence(StreamHandle stream) {
   return fence;
 }
 
-std::shared_ptr<Fence> CudaDriver::mark(StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+std::shared_ptr<Fence> CudaStreams::mark(StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   return record(stream);
 }
 
-std::shared_ptr<Fence> CudaDriver::borrow_event(std::uintptr_t handle) {
-  return std::make_shared<BorrowedEvent>(context(), static_cast<CUevent>(pointer_to(handle)));
+std::shared_ptr<Fence> CudaStreams::borrow_event(std::uintptr_t handle) {
+  return std::make_shared<BorrowedEvent>(contexts_.primary(),
+                                         static_cast<CUevent>(pointer_to(handle)));
 }
 
-void CudaDriver::wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) {
+void CudaStreams::wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) {
   if (fence->handle() == 0) return fence->wait();
-  const CudaScope scope(context_of(stream));
+  const CudaScope scope(contexts_.of(stream));
   GPUHEAP_CUDA(cuStreamWaitEvent, native(stream), static_cast<CUevent>(pointer_to(fence->handle())),
                0);
 }
 
-std::unique_ptr<Fence> CudaDriver::fence_device() {
-  const CudaScope scope(context());
+std::unique_ptr<Fence> CudaStreams::fence_device() {
+  const CudaScope scope(contexts_.primary());
   if (captured(native(kLegacyStream))) return nullptr;
   std::unique_ptr<Fence> fence;
   if (cuda().cuCtxRecordEvent == nullptr) {
-    fence = std::make_unique<Synchronization>(context());
+    fence = std::make_unique<Synchronization>(contexts_.primary());
   } else {
-    auto event = std::make_unique<PooledEvent>(context(), events_);
-    GPUHEAP_CUDA(cuCtxRecordEvent, context(), event->get());
+    auto event = std::make_unique<PooledEvent>(contexts_.primary(), events_);
+    GPUHEAP_CUDA(cuCtxRecordEvent, contexts_.primary(), event->get());
     fence = std::move(event);
   }
   // Even an idle device takes a moment to pass the fence. The caller's alternative is to map new
@@ -322,8 +323,8 @@ std::unique_ptr<Fence> CudaDriver::fence_device() {
   return fence;
 }
 
-std::unique_ptr<Fence> CudaDriver::fence_separate_context() {
-  CUcontext separate = context_of(kDefaultStream);
+std::unique_ptr<Fence> CudaStreams::fence_separate_context() {
+  CUcontext separate = contexts_.of(kDefaultStream);
   const CudaScope scope(separate);
   if (captured(native(kLegacyStream))) return nullptr;
   CUstream stream = nullptr;

@@ -1,4 +1,4 @@
-#include "driver/cuda_api.hpp"
+#include "driver/cuda/api.hpp"
 
 #include <dlfcn.h>
 #include <pthread.h>

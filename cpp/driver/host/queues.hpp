@@ -7,13 +7,13 @@
 #include <mutex>
 #include <vector>
 
-#include "driver/driver.hpp"
+#include "driver/streams.hpp"
 
 namespace gpuheap {
 
 // A device's streams, made of threads. A stream is a queue that a worker drains, and a fence is a
 // position in it. Captures follow CUDA's rules, so that breaking one shows without a GPU.
-class HostStreams {
+class HostQueues {
  public:
   using Function = std::function<void()>;
 

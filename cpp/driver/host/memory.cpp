@@ -1,4 +1,4 @@
-#include "driver/host_memory.hpp"
+#include "driver/host/memory.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -77,11 +77,13 @@ HostMemory::Inventory HostMemory::inventory() {
 }
 
 std::size_t HostMemory::free_bytes() {
+  context_.begin_call();
   const std::lock_guard guard(mutex_);
   return capacity_ - used_bytes_;
 }
 
 Address HostMemory::reserve(std::size_t size) {
+  begin_page_call();
   require_granules(size);
   const std::lock_guard guard(mutex_);
   const Address address = map_aligned(size, PROT_NONE);
@@ -90,6 +92,7 @@ Address HostMemory::reserve(std::size_t size) {
 }
 
 void HostMemory::unreserve(Span reservation) {
+  begin_page_call();
   const std::lock_guard guard(mutex_);
   require(mappings_.lower_bound(reservation.begin) == mappings_.lower_bound(reservation.end),
           "a reservation must be unmapped before it is given back");
@@ -97,6 +100,7 @@ void HostMemory::unreserve(Span reservation) {
 }
 
 std::optional<Page> HostMemory::create_page(std::size_t size) {
+  begin_page_call();
   require_granules(size);
   const std::lock_guard guard(mutex_);
   if (size > capacity_ - used_bytes_) return std::nullopt;
@@ -110,6 +114,7 @@ std::optional<Page> HostMemory::create_page(std::size_t size) {
 }
 
 void HostMemory::release_page(Page page) {
+  begin_page_call();
   const std::lock_guard guard(mutex_);
   const auto [place, imported, mappings] = stored(page);
   require(mappings == 0, "a page must be unmapped everywhere before it is released");
@@ -130,6 +135,7 @@ void HostMemory::release_page(Page page) {
 }
 
 void HostMemory::map(Address at, std::span<const Page> pages) {
+  begin_page_call();
   const std::lock_guard guard(mutex_);
   const auto after = reservations_.upper_bound(at);
   require(after != reservations_.begin() && at % kGranule == 0, "pages go at reserved addresses");
@@ -158,6 +164,7 @@ void HostMemory::map(Address at, std::span<const Page> pages) {
 }
 
 void HostMemory::unmap(Span pages) {
+  begin_page_call();
   const std::lock_guard guard(mutex_);
   unmap_locked(pages);
 }
@@ -177,7 +184,11 @@ void HostMemory::unmap_locked(Span pages) {
   mappings_.erase(first, last);
 }
 
+// All host devices share one address space, so there is nothing to allow.
+void HostMemory::allow_peer(int /*peer*/) { context_.begin_call(); }
+
 ExportedPage HostMemory::export_page(Page page) {
+  begin_page_call();
   require(!private_pages, "pages cannot be shared while NumPy's arrays are on the heap");
   const std::lock_guard guard(mutex_);
   const ExportedPage& place = stored(page).place;
@@ -185,6 +196,7 @@ ExportedPage HostMemory::export_page(Page page) {
 }
 
 Page HostMemory::import_page(const ExportedPage& page) {
+  begin_page_call();
   const std::lock_guard guard(mutex_);
   struct stat status{};
   check_system(fstat(page.descriptor, &status) == 0, "fstat");
@@ -198,6 +210,7 @@ Page HostMemory::import_page(const ExportedPage& page) {
 }
 
 std::optional<Address> HostMemory::allocate_segment(std::size_t size) {
+  context_.begin_call();
   require_granules(size);
   const std::lock_guard guard(mutex_);
   if (size > capacity_ - used_bytes_) return std::nullopt;
@@ -208,12 +221,14 @@ std::optional<Address> HostMemory::allocate_segment(std::size_t size) {
 }
 
 void HostMemory::free_segment(Span segment) {
+  context_.begin_call();
   const std::lock_guard guard(mutex_);
   unmap_whole(segments_, segment);
   used_bytes_ -= segment.size();
 }
 
-Address HostMemory::allocate_pinned(std::size_t size) {
+std::optional<Address> HostMemory::allocate_pinned(std::size_t size) {
+  context_.begin_call();
   require_granules(size);
   const std::lock_guard guard(mutex_);
   const Address address = map_aligned(size, kReadWrite);
@@ -222,8 +237,14 @@ Address HostMemory::allocate_pinned(std::size_t size) {
 }
 
 void HostMemory::free_pinned(Span memory) {
+  context_.begin_call();
   const std::lock_guard guard(mutex_);
   unmap_whole(pinned_, memory);
+}
+
+void HostMemory::begin_page_call() {
+  if (!has_pages_) throw Error("This device lacks the virtual-memory calls.");
+  context_.begin_call();
 }
 
 HostMemory::Stored& HostMemory::stored(Page page) {

@@ -1,8 +1,6 @@
-// The CUDA driver: pinned memory, copies and fills.
+#include "driver/cuda/copies.hpp"
 
-#include <array>
-
-#include "driver/cuda_driver.hpp"
+#include "driver/driver.hpp"
 
 namespace gpuheap {
 namespace {
@@ -32,40 +30,8 @@ Description describe(const Rows& to, const Rows& from, CUmemorytype type) {
 
 }  // namespace
 
-std::optional<Address> CudaDriver::allocate_pinned(std::size_t size) {
-  const CudaScope scope(context());
-  void* memory = nullptr;
-  const CUresult result = cuda().cuMemHostAlloc(&memory, size, CU_MEMHOSTALLOC_PORTABLE);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-  check(result, "cuMemHostAlloc");
-  return address_of(memory);
-}
-
-void CudaDriver::free_pinned(Span memory) {
-  const CudaScope scope(context());
-  GPUHEAP_CUDA(cuMemFreeHost, pointer_to(memory.begin));
-}
-
-KnownMemory CudaDriver::identify(Address address) {
-  check_not_forked();
-  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-  unsigned type = 0;
-  unsigned managed = 0;
-  int device = 0;
-  CUdeviceptr start = 0;
-  std::size_t size = 0;
-  std::array<void*, asked.size()> answers{&type, &managed, &device, &start, &size};
-  GPUHEAP_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), address);
-  using enum KnownMemory::Kind;
-  if (type == 0) return {};
-  const KnownMemory::Kind kind = type == CU_MEMORYTYPE_HOST ? Pinned : OnDevice;
-  return {managed != 0 ? Managed : kind, device, {start, start + size}};
-}
-
-void CudaDriver::fill(const Rows& memory, std::uint8_t value, StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+void CudaCopies::fill(const Rows& memory, std::uint8_t value, StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   by_shape(
       memory, memory,
       [&](Address target, Address /*source*/, std::size_t size) {
@@ -77,8 +43,8 @@ void CudaDriver::fill(const Rows& memory, std::uint8_t value, StreamHandle strea
       });
 }
 
-void CudaDriver::copy(const Rows& to, const Rows& from, StreamHandle stream) {
-  const CudaScope scope(context_of(stream));
+void CudaCopies::copy(const Rows& to, const Rows& from, StreamHandle stream) {
+  const CudaScope scope(contexts_.of(stream));
   by_shape(
       to, from,
       [&](Address target, Address source, std::size_t size) {
@@ -91,18 +57,19 @@ void CudaDriver::copy(const Rows& to, const Rows& from, StreamHandle stream) {
 }
 
 // Mapped pages belong to no context, so without peer access CUDA must be told both.
-void CudaDriver::copy_from_peer(const Rows& to, Driver& peer, const Rows& from,
+void CudaCopies::copy_from_peer(const Rows& to, Driver& peer, const Rows& from,
                                 StreamHandle stream) {
-  CUcontext theirs = dynamic_cast<CudaDriver&>(peer).context();
-  const CudaScope scope(context_of(stream));
+  CUcontext theirs = dynamic_cast<CudaCopies&>(peer.copies()).contexts_.primary();
+  const CudaScope scope(contexts_.of(stream));
   by_shape(
       to, from,
       [&](Address target, Address source, std::size_t size) {
-        GPUHEAP_CUDA(cuMemcpyPeerAsync, target, context(), source, theirs, size, native(stream));
+        GPUHEAP_CUDA(cuMemcpyPeerAsync, target, contexts_.primary(), source, theirs, size,
+                     native(stream));
       },
       [&] {
         auto rows = describe<CUDA_MEMCPY3D_PEER>(to, from, CU_MEMORYTYPE_DEVICE);
-        rows.dstContext = context();
+        rows.dstContext = contexts_.primary();
         rows.srcContext = theirs;
         rows.dstHeight = rows.srcHeight = to.height;
         rows.Depth = 1;
@@ -110,7 +77,7 @@ void CudaDriver::copy_from_peer(const Rows& to, Driver& peer, const Rows& from,
       });
 }
 
-void CudaDriver::upload_pageable(const Rows& to, Address from, StreamHandle stream) {
+void CudaCopies::upload_pageable(const Rows& to, Address from, StreamHandle stream) {
   copy(to, to.packed_at(from), stream);
 }
 

@@ -1,7 +1,7 @@
-#include "driver/cuda_devices.hpp"
+#include "driver/cuda/devices.hpp"
 
 #include "base/error.hpp"
-#include "driver/cuda_driver.hpp"
+#include "driver/cuda/cuda_driver.hpp"
 
 namespace gpuheap {
 namespace {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "base/calling_thread.hpp"
+#include "driver/streams.hpp"
 
 namespace gpuheap {
 
@@ -120,6 +121,8 @@ inline void check(CUresult result, const char* call) {
 }
 
 #define GPUHEAP_CUDA(name, ...) check(cuda().name(__VA_ARGS__), #name)
+
+inline CUstream native(StreamHandle stream) { return reinterpret_cast<CUstream>(stream); }
 
 // Makes `context` current, and exempts this thread from the checks that would let an ordinary call
 // invalidate a capture that some thread has open.

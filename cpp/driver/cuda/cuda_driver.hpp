@@ -1,0 +1,26 @@
+#pragma once
+
+#include "driver/cuda/copies.hpp"
+#include "driver/cuda/memory.hpp"
+#include "driver/cuda/streams.hpp"
+#include "driver/driver.hpp"
+
+namespace gpuheap {
+
+// One GPU, reached through libcuda.
+class CudaDriver final : public Driver {
+ public:
+  explicit CudaDriver(int device);
+
+  [[nodiscard]] std::string_view name() const override { return "cuda"; }
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+
+ private:
+  CudaContexts contexts_;
+  CudaMemory memory_;
+  CudaStreams streams_{contexts_};
+  CudaCopies copies_{contexts_};
+  DeviceInfo info_;
+};
+
+}  // namespace gpuheap
