@@ -13,7 +13,7 @@ void Races::judge_free(const CheckedPtr& block, std::uint64_t newest_serial) {
   for (const Use& use : block->uses) {
     const auto covers = [&](TrackId track) { return is_covered(use, track); };
     if (covers(block->own) || std::ranges::any_of(block->declared, covers)) continue;
-    if (block->library == Library::PyTorch) {
+    if (caches_by_stream(block->library)) {
       open_[block->own].push_back({block, use, newest_serial});
     } else {
       report({block, use});

@@ -6,9 +6,9 @@ namespace gpuheap::check {
 
 // Blocks that are freed while another stream may still use them.
 //
-// PyTorch reuses a block on its own stream only, so a program may free it first and wait later. Its
-// case stays open until there is work on a newer block of that stream, which could be the same
-// memory.
+// PyTorch and CuPy reuse a block on its own stream only, so a program may free it first and wait
+// later. Its case stays open until there is work on a newer block of that stream, which could be
+// the same memory.
 class Races {
  public:
   Races(Order& order, Evidence& evidence) : order_(order), evidence_(evidence) {}
