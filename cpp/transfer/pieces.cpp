@@ -25,9 +25,9 @@ std::vector<Shelf> Pieces::shelves() const {
   return all;
 }
 
-std::size_t Pieces::free_bytes(Shelf shelf) {
+std::size_t Pieces::usable_free_bytes(Shelf shelf) {
   std::size_t sum = 0;
-  for (const auto& [size, address] : free_pieces(shelf)) sum += size;
+  for (const auto& [size, address] : free_pieces(shelf)) sum += size >= kGranule ? size : 0;
   return sum;
 }
 

@@ -43,7 +43,8 @@ class Pieces {
   std::optional<Span> idle_segment(Shelf shelf);  // One that holds no block.
   void remove_segment(Span idle);
   [[nodiscard]] std::vector<Shelf> shelves() const;
-  std::size_t free_bytes(Shelf shelf);
+  // Leaves out scraps, such as what rounding a segment up to whole pages leaves at its end.
+  std::size_t usable_free_bytes(Shelf shelf);
 
   Piece* take(std::size_t size, std::size_t alignment, Shelf shelf);  // Null if nothing fits.
   void give_back(Piece& piece);

@@ -163,7 +163,7 @@ bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& dev
   std::size_t outgrown = 0;
   for (const Shelf other : state_->pieces.shelves()) {
     if (counts(other) && other.largest <= shelf.largest)
-      outgrown += state_->pieces.free_bytes(other);
+      outgrown += state_->pieces.usable_free_bytes(other);
   }
   for (const Piece* piece : state_->waiting) {
     if (counts(piece->shelf) && piece->span.size() < size) outgrown += piece->span.size();

@@ -57,6 +57,13 @@ TEST_CASE_FIXTURE(Pinned, "a library's rising sizes break no capture and leave a
   CHECK(heap.stats().held_bytes < 2 * 64 * MiB);
 }
 
+TEST_CASE_FIXTURE(Pinned, "many live blocks of one odd size are rounded to whole pages only") {
+  std::array<Address, 12> blocks{};
+  for (Address& block : blocks) block = heap.try_allocate(17 * MiB + 1, &driver, Library::PyTorch);
+  CHECK(heap.stats().held_bytes == blocks.size() * 18 * MiB);
+  for (const Address block : blocks) heap.free(block);
+}
+
 TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes only to a size of the same power of two") {
   const Address old = use_and_free(8 * MiB, Library::CuPy);
   CHECK(use_and_free(4 * MiB, Library::CuPy) != old);
