@@ -15,7 +15,6 @@ pytestmark = pytest.mark.gpu
         "handing_over.cupy_array_on_a_torch_stream",
         "handing_over.cupy_worker_streams",
         "handing_over.numba_beside_a_long_kernel",
-        "handing_over.allocation_behind_a_python_callback",
         "contexts.green_context",
         "contexts.green_work_on_a_freed_tensor",
         "captures.workspace_of_a_graph",
@@ -34,6 +33,11 @@ pytestmark = pytest.mark.gpu
 def test_nothing_goes_wrong_with_gpuheap_or_without(program):
     plain = in_thread(lambda: run_plain(*program.split()))
     assert (on_heap(*program.split()), plain.result().result) == (0, 0)
+
+
+def test_allocation_does_not_wait_behind_a_python_callback():
+    # CuPy's own allocator does wait here, so there is no plain run to compare with.
+    assert on_heap("handing_over.allocation_behind_a_python_callback") == 0
 
 
 def test_libraries_serve_a_context_of_the_programs_own_and_the_summary_says_so():

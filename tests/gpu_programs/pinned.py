@@ -81,6 +81,7 @@ def growing_pinned_batches():
 
 def direct_reads_into_pinned_memory():
     """Counts the addresses that a read with O_DIRECT would refuse."""
+    torch.ones(1, device="cuda")
     sizes = 3_000_100, 8, 4096, 65536, 1 << 20, 2 << 20
     tensors = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
     return sum(tensor.data_ptr() % 512 != 0 for tensor in tensors[2:])
