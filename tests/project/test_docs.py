@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,18 +57,29 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     assert ran.returncode == 0, ran.stderr
 
 
-@pytest.mark.parametrize("page", ["checking.md", "finding-leaks.md"])
-def test_guides_first_commands_print_what_it_shows(page, tmp_path):
-    (tmp_path / "examples").mkdir()
-    example = Path("examples", "three_mistakes.py")
-    (tmp_path / example).write_bytes((ROOT / example).read_bytes())
-    printed = ""
-    for command in blocks_of(page, "sh")[0].splitlines():
+def without_times(text):
+    return re.sub(r"[\d.]+ [µm]?s\b", "TIME", text)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "console")])
+def test_commands_print_what_the_page_shows(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
+    transcript = "".join(blocks_of(page, "console"))
+    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", transcript, re.MULTILINE):
         words = [sys.executable, "-m", *shlex.split(command)]
         ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-        printed += ran.stdout + ran.stderr
-    shown = [line.strip() for line in blocks_of(page, "")[0].splitlines()]
-    assert [line for line in shown if line not in printed] == []
+        printed = without_times(ran.stdout + ran.stderr).splitlines()
+        expected = set(without_times(shown).splitlines()) - {"...", ""}
+        assert expected - set(printed) == set(), ran.stdout + ran.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "pycon")])
+def test_interactive_examples_print_what_the_page_shows(page, tmp_path):
+    (tmp_path / "examples.txt").write_text("\n".join(blocks_of(page, "pycon")))
+    words = [sys.executable, "-m", "doctest", "-o", "ELLIPSIS", "examples.txt"]
+    ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)
