@@ -93,8 +93,8 @@ def _cupti_libraries() -> Iterator[str]:
         for folder in folders:
             yield from map(str, folder.glob(f"lib*/libcupti.so.{major}"))
     raise Error(
-        "CUPTI was not found. Install it with: pip install 'gpuheap[cu13]', or 'gpuheap[cu12]' "
-        f"for an older driver; or name the library in {CUPTI_VARIABLE}."
+        "CUPTI was not found. Install it with: pip install 'nvidia-cuda-cupti==13.*', or for a "
+        f"CUDA 12 driver: pip install nvidia-cuda-cupti-cu12. Or name it in {CUPTI_VARIABLE}."
     )
 
 
