@@ -57,8 +57,9 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     assert ran.returncode == 0, ran.stderr
 
 
-def without_times(text):
-    return re.sub(r"[\d.]+ [µm]?s\b", "TIME", text)
+def without_what_varies(text):
+    """Times differ from run to run, and so do the last few pages that a long replay holds."""
+    return re.sub(r"[\d.]+ [µm]?s\b|held [\d.]+ GiB \(1\.00\d times", "VARIES", text)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "console")])
@@ -69,8 +70,8 @@ def test_commands_print_what_the_page_shows(page, tmp_path):
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", transcript, re.MULTILINE):
         words = [sys.executable, "-m", *shlex.split(command)]
         ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-        printed = without_times(ran.stdout + ran.stderr).splitlines()
-        expected = set(without_times(shown).splitlines()) - {"...", ""}
+        printed = without_what_varies(ran.stdout + ran.stderr).splitlines()
+        expected = set(without_what_varies(shown).splitlines()) - {"...", ""}
         assert expected - set(printed) == set(), ran.stdout + ran.stderr
 
 
