@@ -1,9 +1,9 @@
-"""Drivers older than the cuda.h of the build, as mocks."""
+"""Drivers older than the cuda.h of the build, simulated."""
 
 import re
 
-from support.mock_driver import mock_cuda
 from support.processes import output_of, python
+from support.simulated_cuda import simulated_cuda
 
 # A newer cuda.h may turn any name into a later version, which would lock older drivers out.
 VERSIONED_IN_CUDA_12_0 = {
@@ -27,11 +27,11 @@ def test_driver_for_cuda_12_0_is_enough(tmp_path):
         return unknown_version or call in ("cuCtxRecordEvent", "cuStreamGetGreenCtx")
 
     program = "import gpuheap; print(gpuheap.heap().alloc(100).nbytes)"
-    assert output_of(program, **mock_cuda(tmp_path, lacks=is_newer)) == "100"
+    assert output_of(program, **simulated_cuda(tmp_path, lacks=is_newer)) == "100"
 
 
 def test_driver_that_is_too_old_is_not_passed_over_in_silence(tmp_path):
-    variables = mock_cuda(tmp_path, lacks=lambda call: call == "cuStreamGetId")
+    variables = simulated_cuda(tmp_path, lacks=lambda call: call == "cuStreamGetId")
     program = "import gpuheap; print(gpuheap.Heap().driver)"
     result = python(program, **variables | {"GPUHEAP_DRIVER": ""})
     assert result.stdout == "host\n"

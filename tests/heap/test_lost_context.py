@@ -1,10 +1,9 @@
-"""After an error that CUDA never recovers from, on a mock of NVIDIA's driver."""
+"""After an error that CUDA never recovers from, on the simulated driver."""
 
 import json
 
 import pytest
 
-from support.mock_driver import mock_cuda
 from support.processes import output_of
 from support.recordings import rows_of
 
@@ -15,7 +14,7 @@ PASSING_ERRORS = [1, 701, 720, 900]
 
 PRELUDE = """
     import ctypes, json, sys, gpuheap
-    status = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "mockStatus")
+    driver = ctypes.CDLL("libcuda.so.1")
 
     def error_of(call):
         try:
@@ -26,20 +25,16 @@ PRELUDE = """
 """
 
 
-@pytest.fixture(scope="module")
-def variables(tmp_path_factory):
-    return mock_cuda(tmp_path_factory.mktemp("driver"))
-
-
-def test_only_a_kernels_fault_is_blamed_on_a_kernel(variables):
+def test_only_a_kernels_fault_is_blamed_on_a_kernel(simulator):
     program = """
     stream, errors = gpuheap.heap().stream(), []
-    for status.value in json.loads(sys.argv[1]):
+    for code in json.loads(sys.argv[1]):
+        driver.simulatedFail(code)
         errors.append(error_of(stream.synchronize))
     print(json.dumps(errors))
     """
     codes = KERNEL_FAULTS + DEVICE_FAILURES + PASSING_ERRORS
-    errors = json.loads(output_of(PRELUDE + program, json.dumps(codes), **variables))
+    errors = json.loads(output_of(PRELUDE + program, json.dumps(codes), **simulator))
 
     def codes_with(words):
         return [code for code, error in zip(codes, errors, strict=True) if words in error]
@@ -50,14 +45,14 @@ def test_only_a_kernels_fault_is_blamed_on_a_kernel(variables):
 
 
 @pytest.mark.parametrize("hidden", ["", "cuMemCreate,cuCtxRecordEvent"])
-def test_every_call_that_needs_the_device_names_the_fault(variables, hidden):
+def test_every_call_that_needs_the_device_names_the_fault(simulator, hidden):
     program = f"""
     heap = gpuheap.Heap(limit="64MiB")
     stream = heap.stream()
     buffer, other = heap.alloc("8MiB"), heap.alloc("8MiB", stream=stream)
     event, pinned = stream.record(), gpuheap.alloc_pinned("8MiB")
     heap.alloc("32MiB", stream=stream).free()
-    status.value = {ILLEGAL_ADDRESS}
+    driver.simulatedFail({ILLEGAL_ADDRESS})
     calls = [
         lambda: heap.alloc("32MiB"),
         lambda: heap.alloc(1, stream=stream),
@@ -79,11 +74,11 @@ def test_every_call_that_needs_the_device_names_the_fault(variables, hidden):
     ]
     print(json.dumps([error_of(call) for call in calls]))
     """
-    errors = json.loads(output_of(PRELUDE + program, GPUHEAP_CUDA_WITHOUT=hidden, **variables))
+    errors = json.loads(output_of(PRELUDE + program, GPUHEAP_CUDA_WITHOUT=hidden, **simulator))
     assert [error.split(" (")[0] for error in errors] == ["An earlier kernel faulted"] * 17
 
 
-def test_frees_and_exit_are_quiet_and_the_recording_is_complete(variables, tmp_path):
+def test_frees_and_exit_are_quiet_and_the_recording_is_complete(simulator, tmp_path):
     program = f"""
     def work():
         heap = gpuheap.Heap()
@@ -94,12 +89,13 @@ def test_frees_and_exit_are_quiet_and_the_recording_is_complete(variables, tmp_p
         stream.call(print)  # CUDA drops it once the context is lost.
         return heap, stream, pinned, buffer, buffer.view("uint8")
 
+    driver.simulatedStall()
     with gpuheap.record(sys.argv[1]):
         dropped, kept_to_the_end = work(), work()
-        status.value = {ILLEGAL_ADDRESS}
+        driver.simulatedFail({ILLEGAL_ADDRESS})
         del dropped
     print("done")
     """
     trace = tmp_path / "job.gpuheap"
-    assert output_of(PRELUDE + program, str(trace), timeout=30, **variables) == "done"
+    assert output_of(PRELUDE + program, str(trace), timeout=30, **simulator) == "done"
     assert [len(rows_of(trace, op)) for op in ("alloc", "free", "end")] == [2, 1, 1]

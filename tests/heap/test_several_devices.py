@@ -1,8 +1,7 @@
-"""Several devices: of the host driver, and of a mock of NVIDIA's."""
+"""Several devices: of the host driver, and of the simulated one."""
 
 from gpuheap import _core
 from support import MiB
-from support.mock_driver import mock_cuda
 from support.processes import output_of
 
 
@@ -39,7 +38,7 @@ def test_block_is_not_reused_while_a_stream_of_another_device_reads_it(host, mon
     assert abs(heap.alloc(8 * MiB).ptr - address) >= 8 * MiB
 
 
-def test_copy_between_devices_gives_each_end_its_context_and_pitch(tmp_path):
+def test_copy_between_devices_gives_each_end_its_context_and_pitch(simulator):
     program = """
         import gpuheap
         stream = gpuheap.heap(2).stream()
@@ -50,7 +49,7 @@ def test_copy_between_devices_gives_each_end_its_context_and_pitch(tmp_path):
         to.copy_from(rows, stream)
         rows.copy_from(to)
     """
-    addresses, *copies = output_of(program, **mock_cuda(tmp_path)).splitlines()
+    addresses, *copies = output_of(program, **simulator, SIMULATED_DEVICES="3").splitlines()
     to, source, rows, stream = addresses.split()
     assert copies == [
         f"{to}@2 <- {source}@1, 300 on {stream}",

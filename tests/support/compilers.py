@@ -1,10 +1,32 @@
+import atexit
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import gpuheap
+
+
+@functools.cache
+def compile_object(source, includes, *flags):
+    """Return the object file of some C++ text. It lasts as long as this process.
+
+    The compiler sees only relative paths, so ccache knows the result in any checkout.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="gpuheap-tests-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (folder / "source.cpp").write_text(source)
+    command = ["c++", "-c", "-O1", "-fPIC", *flags, "source.cpp"]
+    for number, include in enumerate(includes):
+        (folder / f"include{number}").symlink_to(include)
+        command.append(f"-Iinclude{number}")
+    subprocess.run(
+        ["ccache", *command] if shutil.which("ccache") else command, cwd=folder, check=True
+    )
+    return folder / "source.o"
 
 
 def build_with_cmake(source, build):

@@ -8,24 +8,32 @@ import subprocess
 from pathlib import Path
 
 import gpuheap
+from gpuheap import _core
 from support import cupti_headers
-from support.mock_driver import calls_named_by_core
+from support.compilers import compile_object
 
 HERE = Path(__file__).parent
 
 
-def simulated_cuda(folder):
-    """Return the variables under which a process loads it."""
-    library, source = folder / "libcuda.so.1", folder / "entry_points.cpp"
-    source.write_text("\n".join(_entry_points()))
-    # These are about CUDA's runtime, and the real ones need a wheel of nvcc's.
-    for unused in "builtin_types.h", "generated_cuda_runtime_api_meta.h":
-        (folder / unused).touch()
-    includes = folder, HERE, gpuheap.get_include(), cupti_headers.wheel_file("cupti.h").parent
-    flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{library.name},-Bsymbolic"
-    command = ["c++", *flags, *(f"-I{each}" for each in includes), source, "-o", library]
-    subprocess.run(command, check=True)
+def calls_named_by_core():
+    core = Path(_core.__file__).with_name("libgpuheap.so").read_bytes()
+    return {name.decode() for name in re.findall(rb"\bcu[A-Z]\w+", core)}
+
+
+def simulated_cuda(folder, lacks=lambda call: False):
+    """Return the variables under which a process loads it. An older driver `lacks` some calls."""
+    library, script = folder / "libcuda.so.1", folder / "exports.map"
+    hidden = "".join(f"{call}; " for call in filter(lacks, calls_named_by_core()))
+    script.write_text(f"{{ global: *; {hidden and 'local:'} {hidden}}};")
+    linking = f"-Wl,-soname,{library.name},-Bsymbolic,--version-script={script}"
+    subprocess.run(["c++", "-shared", linking, _object_file(), "-o", library], check=True)
     return {"GPUHEAP_DRIVER": "cuda", "LD_LIBRARY_PATH": str(folder), "GPUHEAP_CUPTI": str(library)}
+
+
+def _object_file():
+    includes = HERE, HERE / "stand_ins", gpuheap.get_include()
+    includes += (cupti_headers.wheel_file("cupti.h").parent,)
+    return compile_object("\n".join(_entry_points()), includes, "-std=c++20")
 
 
 def _entry_points():

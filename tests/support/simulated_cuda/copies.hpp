@@ -4,6 +4,7 @@
 // apart by the names of their parameters.
 
 #include <bit>
+#include <cstdio>
 
 #include "memory.hpp"
 
@@ -56,13 +57,40 @@ void answer(const Parameters& p) {
 
 // Only from device to device, and one slice deep.
 template <class Parameters>
-  requires requires(Parameters p) { p.pCopy->WidthInBytes; }
-void answer(const Parameters& p) {
+void copy_rows(const Parameters& p) {
   const auto& c = *p.pCopy;
   for (std::size_t row = 0; row < c.Height; ++row) {
     copy(p, c.dstDevice + (c.dstY + row) * c.dstPitch + c.dstXInBytes,
          c.srcDevice + (c.srcY + row) * c.srcPitch + c.srcXInBytes, c.WidthInBytes);
   }
+}
+
+template <class Parameters>
+  requires requires(Parameters p) { p.pCopy->WidthInBytes; }
+void answer(const Parameters& p) {
+  copy_rows(p);
+}
+
+// Copies between devices print each end as address@device, so that a test sees their contexts.
+inline void answer(const cuMemcpyPeerAsync_params& p) {
+  std::printf("%llu@%d <- %llu@%d, %zu on %zu\n", p.dstDevice, context_of(p.dstContext)->device,
+              p.srcDevice, context_of(p.srcContext)->device, p.ByteCount,
+              std::bit_cast<std::size_t>(p.hStream));
+  copy(p, p.dstDevice, p.srcDevice, p.ByteCount);
+}
+
+inline void answer(const cuMemcpy3DPeerAsync_params& p) {
+  const CUDA_MEMCPY3D_PEER& c = *p.pCopy;
+  require(c.dstMemoryType == CU_MEMORYTYPE_DEVICE && c.srcMemoryType == CU_MEMORYTYPE_DEVICE);
+  require((c.dstXInBytes | c.dstY | c.dstZ | c.dstLOD) == 0);
+  require((c.srcXInBytes | c.srcY | c.srcZ | c.srcLOD) == 0);
+  require(std::min(c.dstPitch, c.srcPitch) >= c.WidthInBytes);
+  require(std::min(c.dstHeight, c.srcHeight) >= c.Height && c.Depth == 1);
+  std::printf("%llu@%d by %zu <- %llu@%d by %zu, %zux%zu on %zu\n", c.dstDevice,
+              context_of(c.dstContext)->device, c.dstPitch, c.srcDevice,
+              context_of(c.srcContext)->device, c.srcPitch, c.WidthInBytes, c.Height,
+              std::bit_cast<std::size_t>(p.hStream));
+  copy_rows(p);
 }
 
 template <class Parameters>

@@ -1,12 +1,17 @@
 #pragma once
 
-// One device and its contexts. Each call of the driver is an `answer` to CUPTI's own struct of
+// The devices and their contexts. Each call of the driver is an `answer` to CUPTI's own struct of
 // its parameters. That runs under `mutex`, and fails by throwing its CUresult.
+//
+// SIMULATED_DEVICES is the number of devices, and the first SIMULATED_PEERS of them can reach each
+// other's memory. Both are 1 by default. All devices share one supply of memory and one fault.
 
 #include <cupti.h>
 #include <dlfcn.h>
 
+#include <array>
 #include <condition_variable>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <string>
@@ -24,6 +29,7 @@ Value& lasting() {
 inline auto& mutex = lasting<std::mutex>();
 inline auto& progress = lasting<std::condition_variable_any>();
 inline CUresult fault = CUDA_SUCCESS;
+inline bool initialised = false;
 
 inline constexpr std::size_t kTotalBytes = std::size_t{8} << 30;
 inline constexpr int kMostContexts = 16;
@@ -33,8 +39,16 @@ inline thread_local int top_context = 0;
 // A green context is a share of the primary one. Any other stands apart.
 struct Context {
   bool green = false;
+  int device = 0;
+  bool retained = false;
 };
-inline auto& primary = lasting<Context>();
+inline auto& primaries = lasting<std::array<Context, 8>>();
+inline Context& primary = primaries[0];
+
+inline int count_in(const char* variable) {
+  const char* count = std::getenv(variable);
+  return count != nullptr ? std::stoi(count) : 1;
+}
 
 inline Context* context_of(CUcontext handle) { return reinterpret_cast<Context*>(handle); }
 inline Context* current_context() { return context_of(contexts[top_context]); }
@@ -58,12 +72,21 @@ void answer(const Parameters&) {
   throw CUDA_ERROR_NOT_SUPPORTED;
 }
 
-inline void answer(const cuInit_params&) {}
+inline void answer(const cuInit_params&) { initialised = true; }
 inline void answer(const cuDriverGetVersion_params& p) { *p.driverVersion = CUDA_VERSION; }
-inline void answer(const cuDeviceGetCount_params& p) { *p.count = 1; }
 inline void answer(const cuDeviceGet_params& p) { *p.device = p.ordinal; }
 inline void answer(const cuDeviceGetName_params& p) { std::strncpy(p.name, "Simulator", p.len); }
 inline void answer(const cuDeviceTotalMem_v2_params& p) { *p.bytes = kTotalBytes; }
+
+inline void answer(const cuDeviceGetCount_params& p) {
+  require(initialised, CUDA_ERROR_NOT_INITIALIZED);
+  *p.count = count_in("SIMULATED_DEVICES");
+}
+
+inline void answer(const cuDeviceCanAccessPeer_params& p) {
+  const int peers = count_in("SIMULATED_PEERS");
+  *p.canAccessPeer = p.dev != p.peerDev && p.dev < peers && p.peerDev < peers;
+}
 
 inline void answer(const cuDeviceGetAttribute_params& p) {
   *p.pi = p.attrib == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
@@ -71,12 +94,14 @@ inline void answer(const cuDeviceGetAttribute_params& p) {
 }
 
 inline void answer(const cuDevicePrimaryCtxRetain_params& p) {
-  *p.pctx = reinterpret_cast<CUcontext>(&primary);
+  Context& context = primaries.at(p.dev);
+  context = {.device = p.dev, .retained = true};
+  *p.pctx = reinterpret_cast<CUcontext>(&context);
 }
 
 inline void answer(const cuDevicePrimaryCtxGetState_params& p) {
   *p.flags = 0;
-  *p.active = 1;
+  *p.active = primaries.at(p.dev).retained;
 }
 
 inline void answer(const cuCtxGetCurrent_params& p) { *p.pctx = contexts[top_context]; }
@@ -94,7 +119,7 @@ inline void answer(const cuCtxPopCurrent_v2_params& p) {
 
 inline void answer(const cuCtxGetDevice_params& p) {
   require_context();
-  *p.device = 0;
+  *p.device = current_context()->device;
 }
 
 inline void answer(const cuGetErrorName_params& p) {
@@ -113,6 +138,13 @@ inline void answer(const cuGetProcAddress_v2_params& p) {
 }
 
 }  // namespace simulated
+
+// From now on, every call that needs the device fails with this error, as after a kernel's fault.
+extern "C" void simulatedFail(CUresult error) {
+  const std::lock_guard guard(simulated::mutex);
+  simulated::fault = error;
+  simulated::progress.notify_all();
+}
 
 extern "C" CUcontext simulatedCreateContext(bool green) {
   return reinterpret_cast<CUcontext>(new simulated::Context{green});

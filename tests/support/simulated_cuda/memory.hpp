@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <bitset>
+
 #include "streams.hpp"
 
 namespace simulated {
@@ -29,6 +31,7 @@ struct Mapping {
   std::size_t size;
   CUmemorytype type;
   std::shared_ptr<Page> page;  // Null for what cuMemAlloc and cuMemHostAlloc return.
+  std::bitset<8> open_to;      // The devices that cuMemSetAccess has named for a page.
 };
 
 inline auto& mappings = lasting<std::map<CUdeviceptr, Mapping>>();
@@ -93,14 +96,14 @@ inline void answer(const cuMemHostAlloc_params& p) {
 
 inline void answer(const cuMemFree_v2_params& p) { release(p.dptr); }
 inline void answer(const cuMemFreeHost_params& p) { release(reinterpret_cast<CUdeviceptr>(p.p)); }
-// As on an H100: where it is wished for, and else just above 12 GiB.
+// As on an H100: where it is asked for, and else just above 12 GiB.
 inline void answer(const cuMemAddressReserve_params& p) {
   require_context();
   static CUdeviceptr next_low = 0x3'0200'0000;
-  const CUdeviceptr wish = p.addr != 0 ? p.addr : std::exchange(next_low, next_low + p.size);
+  const CUdeviceptr wanted = p.addr != 0 ? p.addr : std::exchange(next_low, next_low + p.size);
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
-  const bool granted = mmap(bytes_at(wish), p.size, PROT_NONE, flags, -1, 0) == bytes_at(wish);
-  *p.ptr = granted ? wish : reserve(p.size);
+  const bool granted = mmap(bytes_at(wanted), p.size, PROT_NONE, flags, -1, 0) == bytes_at(wanted);
+  *p.ptr = granted ? wanted : reserve(p.size);
 }
 
 inline void answer(const cuMemAddressFree_params& p) { munmap(bytes_at(p.ptr), p.size); }
@@ -136,7 +139,13 @@ inline void answer(const cuMemMap_params& p) {
   mappings[p.ptr] = {p.size, CU_MEMORYTYPE_DEVICE, page};
 }
 
-inline void answer(const cuMemSetAccess_params& p) { require(is_mapped(p.ptr, p.size)); }
+inline void answer(const cuMemSetAccess_params& p) {
+  require(is_mapped(p.ptr, p.size));
+  const auto end = mappings.lower_bound(p.ptr + p.size);
+  for (auto mapping = mappings.lower_bound(p.ptr); mapping != end; ++mapping) {
+    for (std::size_t i = 0; i < p.count; ++i) mapping->second.open_to.set(p.desc[i].location.id);
+  }
+}
 
 inline void answer(const cuMemUnmap_params& p) {
   require_no_fault();
@@ -158,3 +167,18 @@ inline void answer(const cuPointerGetAttributes_params& p) {
 }
 
 }  // namespace simulated
+
+// Whether a kernel on the device may use the mapped page at this address.
+extern "C" int simulatedMayUse(int device, CUdeviceptr address) {
+  const std::lock_guard guard(simulated::mutex);
+  const auto* mapping = simulated::mapping_around(address);
+  return mapping != nullptr && mapping->second.open_to[device];
+}
+
+// Whether `cudaMemcpyAsync` on the device can take this end of a copy, by the table in PyTorch's
+// allocator: any plain allocation, and a mapped page only if it is open to the device.
+extern "C" int simulatedMayCopy(int device, CUdeviceptr address) {
+  const std::lock_guard guard(simulated::mutex);
+  const auto* mapping = simulated::mapping_around(address);
+  return mapping != nullptr && (mapping->second.page == nullptr || mapping->second.open_to[device]);
+}

@@ -50,6 +50,7 @@ struct Event {
 inline auto& streams = lasting<std::deque<Stream>>();  // The destroyed ones too.
 inline auto& stream_handles = lasting<std::map<CUstream, Stream*>>();
 inline bool a_queue_was_full = false;
+inline bool stalled = false;
 inline thread_local bool null_is_per_thread = false;
 inline thread_local bool is_a_stream = false;
 inline thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -149,6 +150,7 @@ inline void run_tasks(Stream* stream) {
   const std::lock_guard guard(mutex);
   try {
     for (; !stream->tasks.empty(); progress.notify_all()) {
+      progress.wait(mutex, [] { return !stalled; });
       wait_for(stream->tasks.front().first);
       {
         Task task = std::move(stream->tasks.front().second);
@@ -298,6 +300,12 @@ inline void answer(const cuStreamWaitEvent_params& p) {
 }
 
 }  // namespace simulated
+
+// From now on no stream begins another task, as if each ran a kernel that never ends.
+extern "C" void simulatedStall() {
+  const std::lock_guard guard(simulated::mutex);
+  simulated::stalled = true;
+}
 
 // A latch for tests: it opens once some call has had to wait for room.
 extern "C" void simulatedWaitForFullQueue() {
