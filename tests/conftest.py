@@ -15,6 +15,7 @@ pytest_plugins = ["support.commands"]
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--require-browser", action="store_true", help="the same for Chromium")
 
 
 @functools.cache

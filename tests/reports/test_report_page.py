@@ -3,15 +3,19 @@
 import json
 import os
 import shutil
+from importlib.util import find_spec
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.wait import WebDriverWait
 
 from gpuheap.cli.reporting import Targets, report
 from support import MiB
 from support.scripted_traces import Script, own
+
+# A machine that runs only the GPU tests collects this file too, and may have no Selenium.
+if HAS_SELENIUM := find_spec("selenium") is not None:
+    from selenium import webdriver
+    from selenium.webdriver.common.by import By
+    from selenium.webdriver.support.wait import WebDriverWait
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='x'>&amp;{{7*7}}<!--"
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -19,10 +23,11 @@ FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-back
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(pytestconfig):
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs Chromium: apt-get install chromium chromium-driver")
+    if not (HAS_SELENIUM and chromium and driver):
+        stop = pytest.fail if pytestconfig.getoption("--require-browser") else pytest.skip
+        stop("needs a browser: apt-get install chromium chromium-driver, and pip install selenium")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     for flag in FLAGS.split() + ["--no-sandbox"] * (os.geteuid() == 0):
