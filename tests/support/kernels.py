@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import gpuheap
+from support.compilers import compile_object
 
 SOURCE = Path(__file__).with_name("arena_kernels.cu")
 THREADS = 96
@@ -18,8 +19,8 @@ THREADS = 96
 def _host_library():
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernels.so")
-        flags = "-xc++", "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{gpuheap.get_include()}"
-        subprocess.run(["c++", *flags, SOURCE, "-o", built], check=True)
+        code = compile_object(SOURCE.read_text(), (gpuheap.get_include(),), "-std=c++17")
+        subprocess.run(["c++", "-shared", code, "-o", built], check=True)
         return ctypes.CDLL(built)
 
 
