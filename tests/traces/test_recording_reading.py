@@ -8,7 +8,7 @@ import pytest
 
 from gpuheap._analysis import loading
 from gpuheap.trace import TraceError, read_events
-from gpuheap.trace.magic import is_recording
+from gpuheap.trace.files import is_recording
 from gpuheap.trace.recording import UNKNOWN_OP, Recording, ops_of
 from gpuheap.trace.schema import COLUMNS, HEADER_KEY, VERSION_KEY, Header, Op, schema_with
 from support.scripted_traces import Script, own

@@ -1,7 +1,9 @@
 import bz2
 import gzip
+import io
 import lzma
 import tracemalloc
+import zipfile
 import zlib
 from collections import deque
 from functools import partial
@@ -13,6 +15,7 @@ import pytest
 from gpuheap.trace import Event, TraceError, lifetime_table, open_trace, read_events, table
 
 TRACES = Path(__file__).parents[2] / "benchmarks" / "traces"
+RECORDING = Path(__file__).with_name("format-1.gpuheap")
 
 HEADER = "op,id,bytes,stream\n"
 EVENTS = HEADER + "alloc,7,4096,0\nalloc,8,1500000,94\nfree,7,4096,0\nalloc,7,0,95\n"
@@ -95,6 +98,7 @@ SAVED_AS = {
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "utf-16 in gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 with no mark": lambda text: text.encode("utf-32-le"),
     "latin-1 title": lambda text: f"Größen\n{text}".encode("latin-1"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
@@ -175,15 +179,32 @@ def test_bad_row_is_named_by_file_line_and_cause(read, text, line, cause):
         (gzip.compress(EVENTS.encode())[:10] + b"\xff" * 40, "corrupt"),
         (lzma.compress(EVENTS.encode())[:30] + bytes(90), "corrupt"),
         (lzma.compress(EVENTS.encode()) + lzma.compress(b"free")[:30] + bytes(90), "corrupt"),
-        (gzip.compress(b"\xff" * 9), "a recording, which cannot be compressed"),
-        (bz2.compress(EVENTS.encode()), "bzip2"),
-        (b"PK\x03\x04", "workbook"),
         (EVENTS.encode("utf-16")[:-1], "not valid utf-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_unreadable_content_is_refused_with_its_cause(read, content, cause):
     with pytest.raises(TraceError, match=rf"trace\.csv: .*{cause}"):
+        read(content)
+
+
+def zipped(text):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("sheet1.xml", text)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (gzip.compress(RECORDING.read_bytes()), "A recording cannot be compressed"),
+        (bz2.compress(EVENTS.encode()), "bzip2"),
+        (zipped(EVENTS), "workbook"),
+    ],
+    ids=["recording", "bzip2", "workbook"],
+)
+def test_binary_file_is_refused_with_the_remedy(read, content, cause):
+    with pytest.raises(TraceError, match=rf"trace\.csv, line 1: This is binary data.*{cause}"):
         read(content)
 
 

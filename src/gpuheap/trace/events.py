@@ -6,8 +6,8 @@ from gpuheap.errors import Error
 
 DEFAULT_STREAM = 0
 STOPPED_EARLY = "The recording stopped early"
-MOST_STREAMS = 1024  # Each is a thread of the host driver.
-MOST_LIVE_BLOCKS = 2_000_000  # A replay takes 1.7 GiB for so many.
+MOST_STREAMS = 1024  # The host driver starts a thread for each stream.
+MOST_LIVE_BLOCKS = 2_000_000  # A replay takes 1.7 GiB of memory for this many blocks.
 
 
 class Event(NamedTuple):
@@ -46,5 +46,5 @@ def check_live_blocks(count: int, line: int) -> None:
 
 
 def is_damage(problem: str) -> bool:
-    """A file that only ends early is what a full disk or a loss of power leaves, and no error."""
+    """Whether a trace's problem is damage. An early end, as a full disk leaves it, is not."""
     return not problem.startswith(("The file is cut short", STOPPED_EARLY))

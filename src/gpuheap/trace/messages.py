@@ -1,32 +1,32 @@
-"""The sizes that an Arrow stream's messages declare, checked before Arrow acts on them.
+"""Checks the sizes that an Arrow stream's messages declare, before Arrow unpacks them.
 
-Arrow allocates whatever a message asks for, and a kilobyte of zstd unpacks to 32 MiB. Its Python
-API tells no size beforehand, so these few fields of Message.fbs are read here.
+Arrow allocates whatever a message asks for, and a kilobyte of zstd unpacks to 32 MiB. pyarrow
+splits the stream into messages and verifies them, but it has no cap on memory and does not tell a
+batch's size beforehand. So a few fields of Arrow's Message.fbs are looked up here.
 """
 
 import contextlib
 import io
 import struct
-from typing import NamedTuple
+from collections.abc import Iterator
+
+import pyarrow
 
 from gpuheap._base.sizes import format_size
-from gpuheap.trace.magic import STREAM_MAGIC
+from gpuheap.trace.files import STREAM_MAGIC
 
 LARGEST_BATCH = 128 << 20  # With its dictionaries, packed or unpacked. Ours have about 5 MiB.
+ARROW_FAILURES = (pyarrow.ArrowException, OSError, MemoryError, ValueError, struct.error)
 
-_PREFIX = struct.Struct("<4sI")
-_BUFFER = struct.Struct("<QQ")
-_V5 = 4
-_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
-# The places of fields in their tables.
-_VERSION, _KIND, _CONTENT, _BODY_LENGTH = range(4)
-_DICTIONARY_DATA, _IS_DELTA = 1, 2
-_ROWS, _BUFFERS, _COMPRESSION = 0, 2, 3
 _FEWEST_BYTES_A_ROW = 64
+# The numbers of fields in the tables Message, DictionaryBatch and RecordBatch.
+_HEADER = 2
+_DATA, _IS_DELTA = 1, 2
+_ROWS, _BUFFERS, _COMPRESSION = 0, 2, 3
 
 
 class Unreadable(Exception):
-    """Its text completes the words "The file is"."""
+    """The message of this error completes the words "The file is"."""
 
 
 class CheckedStream(io.RawIOBase):
@@ -34,9 +34,7 @@ class CheckedStream(io.RawIOBase):
 
     def __init__(self, file: io.BufferedReader) -> None:
         self.unpacked_bytes = 0
-        self._file = file
-        self._batch_began_at = 0
-        self._within_batch = False  # Its dictionaries have come, and its rows have not.
+        self._messages = self._check(file)
         self._message = io.BytesIO()
 
     def readable(self) -> bool:
@@ -45,127 +43,113 @@ class CheckedStream(io.RawIOBase):
     def read(self, size: int = -1, /) -> bytes:
         if (data := self._message.read(size)) or size == 0:
             return data
-        self._message = io.BytesIO(self._next_message())
+        self._message = io.BytesIO(next(self._messages, b""))
         return self._message.read(size)
 
-    def _next_message(self) -> bytes:
-        try:
-            if self._within_batch and not self._file.peek(1):
+    def _check(self, file: io.BufferedReader) -> Iterator[bytes]:
+        batch_began_at = 0
+        for message in _messages(file):
+            self.unpacked_bytes += _unpacked_size(message)
+            _check_size(self.unpacked_bytes - batch_began_at)
+            yield message.serialize()
+            if message.type == "record batch":
+                batch_began_at = self.unpacked_bytes
+            elif message.type == "dictionary" and not file.peek(1):
                 raise Unreadable("cut short")
-            if (head := _read_head(self._file)) is None:
-                return b""
-            body = _read_exactly(self._file, head.body_length)
-            self.unpacked_bytes += _unpacked_size(head, body)
-        except struct.error:
-            raise Unreadable("damaged: a batch's description is garbled") from None
-        _check_size(self.unpacked_bytes - self._batch_began_at)
-        self._within_batch = head.kind == _DICTIONARY_BATCH
-        if head.kind == _RECORD_BATCH:
-            self._batch_began_at = self.unpacked_bytes
-        return head.raw + body
 
 
 def count_rows(file: io.BufferedReader) -> int:
     """Add up the rows that a seekable file declares before any damage, and unpack nothing."""
-    rows, position = 0, file.tell()
+    total, position = 0, file.tell()
     file.seek(0)
-    with contextlib.suppress(Unreadable, struct.error, OSError):
-        while head := _read_head(file):
-            if head.kind == _RECORD_BATCH:
-                rows_of_batch = head.message.table(_CONTENT).number(_ROWS, "<Q")
-                _check_size(rows_of_batch * _FEWEST_BYTES_A_ROW)
-                rows += rows_of_batch
-            file.seek(head.body_length, io.SEEK_CUR)
+    with contextlib.suppress(Unreadable, *ARROW_FAILURES):
+        for message in _messages(file):
+            if message.type == "record batch":
+                rows = _Table(message.metadata).table(_HEADER).number(_ROWS, "<Q")
+                _check_size(rows * _FEWEST_BYTES_A_ROW)
+                total += rows
     file.seek(position)
-    return rows
+    return total
+
+
+def _messages(file: io.BufferedReader) -> Iterator[pyarrow.Message]:
+    reader = pyarrow.ipc.MessageReader.open_stream(_BoundedReads(file))
+    while start := file.peek(1)[: len(STREAM_MAGIC)]:
+        # Arrow would take other bytes for the length of a message in its format of before 2019.
+        if not STREAM_MAGIC.startswith(start):
+            raise Unreadable("damaged: other data stands where a batch should begin")
+        if (message := next(reader, None)) is None:
+            return
+        # Earlier versions declare their compression in another field.
+        if message.metadata_version != pyarrow.ipc.MetadataVersion.V5:
+            raise Unreadable("damaged: a batch is not in version 5 of Arrow's format")
+        yield message
+
+
+class _BoundedReads(io.RawIOBase):
+    """Arrow reads each part of a message in one call, whose size is what the file declares."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> bytes:
+        _check_size(size)
+        if len(data := self._file.read(size)) < size:
+            raise Unreadable("cut short")
+        return data
 
 
 class _Table:
-    """A table of FlatBuffers. Raises struct.error for a position outside the data."""
+    """A table of FlatBuffers, in data that Arrow has verified."""
 
-    def __init__(self, data: bytes, pointer: int) -> None:
+    def __init__(self, data: pyarrow.Buffer, pointer: int = 0) -> None:
         self._data = data
-        self._start = pointer + struct.unpack_from("<I", data, pointer)[0]
-        index = self._start - struct.unpack_from("<i", data, self._start)[0]
-        (index_length,) = struct.unpack_from("<H", data, index)
-        # Those of the first four fields. The index may end before them, and 0 is for one left out.
-        offsets = data[index + 4 : index + min(index_length, 12)].ljust(8, b"\0")
-        self._offsets: tuple[int, ...] = struct.unpack("<4H", offsets)
+        self._start = pointer + self._at(pointer, "<I")
+        self._index = self._start - self._at(self._start, "<i")
 
-    def has(self, field: int) -> bool:
-        return self._offsets[field] > 0
+    def offset(self, field: int) -> int:
+        """Return 0 for a field that is left out."""
+        entry = 4 + 2 * field
+        return self._at(self._index + entry, "<H") if entry < self._at(self._index, "<H") else 0
 
     def number(self, field: int, layout: str) -> int:
-        offset = self._offsets[field]
-        return offset and int(struct.unpack_from(layout, self._data, self._start + offset)[0])
+        return self.offset(field) and self._at(self._start + self.offset(field), layout)
 
     def table(self, field: int) -> "_Table":
-        return _Table(self._data, self._start + self._offsets[field])
+        return _Table(self._data, self._start + self.offset(field))
 
-    def buffers(self, field: int) -> list[tuple[int, int]]:
-        vector = self._start + self._offsets[field] + self.number(field, "<I")
-        length = struct.unpack_from("<I", self._data, vector)[0] * _BUFFER.size
-        return list(_BUFFER.iter_unpack(self._data[vector + 4 : vector + 4 + length]))
+    def pairs(self, field: int) -> Iterator[tuple[int, int]]:
+        vector = self._start + self.offset(field) + self.number(field, "<I")
+        return struct.iter_unpack("<QQ", self._data[vector + 4 :][: 16 * self._at(vector, "<I")])
 
-
-class _Head(NamedTuple):
-    """All of a message but its body."""
-
-    raw: bytes
-    kind: int
-    message: _Table
-    body_length: int
+    def _at(self, position: int, layout: str) -> int:
+        return int(struct.unpack_from(layout, self._data, position)[0])
 
 
-def _read_head(file: io.BufferedReader) -> _Head | None:
-    """Return None at the end of the stream."""
-    if not file.peek(1):
-        return None
-    prefix = _read_exactly(file, _PREFIX.size)
-    magic, length = _PREFIX.unpack(prefix)
-    if magic != STREAM_MAGIC:
-        raise Unreadable("damaged: other data stands where a batch should begin")
-    if length == 0:
-        return None
-    metadata = _read_exactly(file, _check_size(length))
-    message = _Table(metadata, 0)
-    # Earlier versions declare their compression elsewhere.
-    if message.number(_VERSION, "<h") != _V5:
-        raise Unreadable("damaged: a batch is not in version 5 of Arrow's format")
-    body_length = _check_size(message.number(_BODY_LENGTH, "<Q"))
-    kind = message.number(_KIND, "<B")
-    return _Head(prefix + metadata, kind, message, body_length)
-
-
-def _unpacked_size(head: _Head, body: bytes) -> int:
-    batch = head.message.table(_CONTENT)
-    if head.kind == _DICTIONARY_BATCH:
+def _unpacked_size(message: pyarrow.Message) -> int:
+    if message.type not in ("dictionary", "record batch"):
+        return 0
+    batch, body = _Table(message.metadata).table(_HEADER), message.body or b""
+    if message.type == "dictionary":
         if batch.number(_IS_DELTA, "<B"):
             raise Unreadable("damaged: a batch extends the dictionary of another")
-        batch = batch.table(_DICTIONARY_DATA)
-    elif head.kind != _RECORD_BATCH:
-        return 0
-    buffers = batch.buffers(_BUFFERS)
-    if not batch.has(_COMPRESSION):
-        return sum(length for _, length in buffers)
+        batch = batch.table(_DATA)
+    if not batch.offset(_COMPRESSION):
+        return sum(length for _, length in batch.pairs(_BUFFERS))
     # A compressed buffer begins with its unpacked length, or with -1 if it is stored as it is.
     return sum(
         max(length, struct.unpack_from("<q", body, min(start, len(body)))[0])
-        for start, length in buffers
+        for start, length in batch.pairs(_BUFFERS)
         if length
     )
 
 
-def _check_size(nbytes: int) -> int:
+def _check_size(nbytes: int) -> None:
     if nbytes > LARGEST_BATCH:
         raise Unreadable(
             f"damaged: a batch declares {format_size(nbytes)}, and the limit is "
             f"{format_size(LARGEST_BATCH)}"
         )
-    return nbytes
-
-
-def _read_exactly(file: io.BufferedReader, length: int) -> bytes:
-    if len(data := file.read(length)) < length:
-        raise Unreadable("cut short")
-    return data

@@ -28,8 +28,8 @@ def replay(events: Iterable[Event], heap: Heap) -> None:
                 player.allocate(event)
             else:
                 player.free(event)
-            # Stitched blocks are second mappings, so only the heap can tell whether two addresses
-            # share memory. That costs a step a block, which as many events then pay off.
+            # Stitched blocks are aliases, so only the heap can tell whether two addresses share
+            # memory. Validating visits every live block, so as many events pass before the next.
             if played == next_validation:
                 heap.validate()
                 next_validation += max(len(player.live), _FEWEST_EVENTS_BETWEEN_VALIDATIONS)

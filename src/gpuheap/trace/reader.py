@@ -1,16 +1,14 @@
 """Open a trace of any format."""
 
-import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from operator import length_hint
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuheap.trace import event_table, lifetime_table
 from gpuheap.trace.events import Event, TraceError
-from gpuheap.trace.magic import is_recording
+from gpuheap.trace.files import is_recording, open_file, share_read
 from gpuheap.trace.table import find_header, read_rows
 from gpuheap.trace.text import read_lines
 
@@ -20,7 +18,7 @@ class Trace(NamedTuple):
     share_done: Callable[[], float | None]
     """How much of `events` is consumed, from 0 to 1. None for a pipe, whose length is unknown."""
     problem: Callable[[], str | None] = lambda: None
-    """Once `events` have run out: why they did so early, if they did."""
+    """Call it after the last event. It says why the trace ended early, or returns None."""
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
@@ -37,11 +35,11 @@ def open_trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
             with _open_recording(path) as trace:
                 yield trace
             return
-        with _open(Path(path)) as file, closing(read_lines(file)) as lines:
+        with open_file(path) as file, closing(read_lines(file)) as lines:
             header = find_header(lines, [event_table.COLUMNS, lifetime_table.COLUMNS])
             rows = read_rows(lines, header)
             if header.columns == event_table.COLUMNS:
-                yield Trace(event_table.parse(rows), lambda: _share_read(file))
+                yield Trace(event_table.parse(rows), lambda: share_read(file))
             else:
                 yield _from_list(lifetime_table.parse(rows))
     except TraceError as error:
@@ -50,25 +48,12 @@ def open_trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
 
 @contextmanager
 def _open_recording(path: str | os.PathLike[str]) -> Iterator[Trace]:
+    # These modules import Arrow, which a table does not need.
     from gpuheap.trace.recorded_events import events_of
     from gpuheap.trace.recording import Recording
 
     with Recording(path) as recording:
         yield Trace(events_of(recording), recording.share_done, lambda: recording.problem)
-
-
-def _open(path: Path) -> io.BufferedReader:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise TraceError(f"Cannot open the file: {error.strerror}.") from None
-
-
-def _share_read(file: io.BufferedReader) -> float | None:
-    if file.closed:
-        return 1.0
-    size = os.fstat(file.fileno()).st_size
-    return file.tell() / size if size and file.seekable() else None
 
 
 def _from_list(events: list[Event]) -> Trace:

@@ -13,7 +13,7 @@ _COLUMNS = "block", "nbytes", "stream"
 
 
 def events_of(recording: Recording) -> Iterator[Event]:
-    """All of a process's heaps go into one, and an event's `line` is its row."""
+    """Yield the events of all the process's heaps as one trace. An event's `line` is its row."""
     streams = {0: DEFAULT_STREAM, _LEGACY_STREAM: DEFAULT_STREAM}
     live: dict[int, Event] = {}
     allocations = rows_before = 0
@@ -29,7 +29,7 @@ def events_of(recording: Recording) -> Iterator[Event]:
             if is_free:
                 yield live.pop(block)._replace(op="free", line=line)
                 continue
-            # A job may make a stream for each request, so further ones share those that there are.
+            # A job may make a stream for each request. Those past the limit share earlier numbers.
             if handle in streams or len(streams) - 1 <= MOST_STREAMS:
                 stream = streams.setdefault(handle, len(streams) - 1)
             else:

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
 import numpy
@@ -12,10 +11,9 @@ import pyarrow.compute
 from numpy.typing import NDArray
 
 from gpuheap._base.sizes import format_size
-from gpuheap.trace.archives import kind_of_archive
 from gpuheap.trace.events import STOPPED_EARLY, TraceError
-from gpuheap.trace.magic import STREAM_MAGIC
-from gpuheap.trace.messages import CheckedStream, Unreadable, count_rows
+from gpuheap.trace.files import STREAM_MAGIC, open_file, share_read
+from gpuheap.trace.messages import ARROW_FAILURES, CheckedStream, Unreadable, count_rows
 from gpuheap.trace.schema import (
     COLUMNS,
     FORMAT_VERSION,
@@ -37,7 +35,6 @@ _LATEST_START = 1e12
 _WHOLE = "whole"
 _UNDECODABLE = "damaged: a batch cannot be decoded"
 _NO_ROWS = pyarrow.RecordBatch.from_pylist([], COLUMNS)
-_ARROW_FAILURES = (pyarrow.ArrowException, OSError, MemoryError, ValueError)
 _BLOCK_OPS = [Op.ALLOC, Op.FREE, Op.LIVE]
 _SIZED_OPS = [
     *(*_BLOCK_OPS, Op.HELD, Op.ALLOC_PINNED, Op.FREE_PINNED),
@@ -60,11 +57,8 @@ class Recording:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.problem: str | None = None
-        """Once the batches have run out: why they did so early, if they did."""
-        try:
-            self._file = Path(path).open("rb")  # noqa: SIM115
-        except OSError as error:
-            raise TraceError(f"Cannot open the file: {error.strerror}.", path=self.path) from None
+        """After the last batch, this says why the recording ended early, if it did."""
+        self._file = open_file(path)
         try:
             _check_start(self._file)
             self._stream = CheckedStream(self._file)
@@ -86,7 +80,7 @@ class Recording:
     def batches(self) -> Iterator[pyarrow.RecordBatch]:
         """Yield the rows once, up to where the file is cut or damaged.
 
-        Each row is sound in itself. Whether its blocks and stacks were defined is for the caller.
+        Each row is valid in itself. The caller checks that its blocks and stacks were defined.
         """
         rows, rules = 0, _Rules()
         while self.problem is None:
@@ -106,11 +100,7 @@ class Recording:
                 self.problem = f"The file is {stop}. {read}"
 
     def share_done(self) -> float | None:
-        """How much of the file is read, from 0 to 1. None for a pipe."""
-        if self._file.closed:
-            return 1.0
-        size = os.fstat(self._file.fileno()).st_size
-        return self._file.tell() / size if size and self._file.seekable() else None
+        return share_read(self._file)
 
     def _has_more(self) -> bool:
         try:
@@ -119,9 +109,9 @@ class Recording:
             return True
 
     def _read_several(self) -> tuple[pyarrow.RecordBatch, str | None]:
-        """A slow job writes a few rows a second, and a batch costs as much as thousands of rows.
+        """Join the next few batches into one. If they are the last, also say how the file ends.
 
-        Also returns the state of the file, if these are the last rows that it has.
+        A slow job writes batches of a few rows, and each costs a reader as much as thousands.
         """
         parts: list[pyarrow.RecordBatch] = []
         rows, stop, enough_bytes = 0, None, self._stream.unpacked_bytes + _BYTES_AT_ONCE
@@ -139,12 +129,12 @@ class Recording:
             stop = "damaged: more data follows its end" if self._has_more() else _WHOLE
         except Unreadable as error:
             stop = str(error)
-        except _ARROW_FAILURES:
+        except ARROW_FAILURES:
             stop = _UNDECODABLE
         try:
             table = pyarrow.Table.from_batches(parts, self._reader.schema).select(COLUMNS.names)
             (batch,) = table.combine_chunks().to_batches() if rows else [_NO_ROWS]
-        except _ARROW_FAILURES:
+        except ARROW_FAILURES:
             return _NO_ROWS, _UNDECODABLE
         return batch, stop
 
@@ -159,10 +149,11 @@ def _check_start(file: io.BufferedReader) -> None:
             "The file is empty. There was no space left on its disk, or the job ended before its "
             "recording began."
         )
-    if kind := kind_of_archive(start):
-        raise TraceError(f"This is not a recording: it is {kind}. If it holds one, unpack it.")
     if not STREAM_MAGIC.startswith(start[: len(STREAM_MAGIC)]):
-        raise TraceError("This is not a recording. `gpuheap run -o FILE` makes one.")
+        raise TraceError(
+            "This is not a recording. `gpuheap run -o FILE` makes one. If it was compressed, with "
+            "gzip for example, unpack it."
+        )
 
 
 def _open_stream(stream: CheckedStream) -> pyarrow.ipc.RecordBatchStreamReader:
@@ -170,7 +161,7 @@ def _open_stream(stream: CheckedStream) -> pyarrow.ipc.RecordBatchStreamReader:
     options = pyarrow.ipc.IpcReadOptions(use_threads=False)
     try:
         return pyarrow.ipc.open_stream(stream, options=options)
-    except (Unreadable, *_ARROW_FAILURES):
+    except (Unreadable, *ARROW_FAILURES):
         raise TraceError("The file is cut short or damaged within its header.") from None
 
 
@@ -188,7 +179,7 @@ def _checked_header(schema: pyarrow.Schema) -> Header:
         has_columns = all(schema.field(column.name).type == column.type for column in COLUMNS)
         if version == str(FORMAT_VERSION).encode() and has_columns and _is_plausible(header):
             return header
-    except (KeyError, TypeError, RecursionError, *_ARROW_FAILURES):
+    except (KeyError, TypeError, RecursionError, *ARROW_FAILURES):
         pass
     raise TraceError("The recording's header is damaged.")
 
@@ -208,13 +199,13 @@ def _is_plausible(header: Header) -> bool:
 
 
 class _Rules:
-    """What the format promises of each row, for batches in their order."""
+    """Checks what the format promises of each row. It must see the batches in their order."""
 
     def __init__(self) -> None:
         self._last_stack = 0
 
     def first_broken(self, batch: pyarrow.RecordBatch) -> tuple[int, str] | None:
-        """Return the index of the first row that breaks one, and words for its fault."""
+        """Return the index of the first row that breaks a rule, and words for its fault."""
         found = [(int(rows.argmax()), fault) for fault, rows in self._faults(batch) if rows.any()]
         return min(found, default=None)
 

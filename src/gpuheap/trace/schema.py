@@ -14,7 +14,7 @@ _ROOM_FOR_A_CAUSE = 200
 
 
 class Op(enum.IntEnum):
-    """A row's kind. The file holds the name in lower case; readers pass over any they lack."""
+    """A row's kind. The file holds the name in lower case; readers skip unknown names."""
 
     ALLOC = 0
     FREE = 1
@@ -68,7 +68,7 @@ class Header(NamedTuple):
     command: tuple[str, ...] = ()
     started: float = 0  # Seconds since 1970, at `time_ns` 0.
     observed: bool = False  # The libraries kept their own allocators.
-    # Of the rows that a size cap has dropped.
+    # The next four describe the rows that a size cap has dropped.
     dropped_rows: int = 0
     dropped_allocations: int = 0
     dropped_peak_live_bytes: int = 0
@@ -77,7 +77,7 @@ class Header(NamedTuple):
 
 
 def header_text(header: Header) -> bytes:
-    """It has one length whatever `stopped` is, so that a writer can fill that in afterwards."""
+    """Pad the JSON to one length whatever `stopped` is, so that a writer can fill it in later."""
     length = len(json.dumps(header._replace(stopped=None)._asdict())) + _ROOM_FOR_A_CAUSE
     while len(text := json.dumps(header._asdict())) > length:
         header = header._replace(stopped=(header.stopped or "")[:-1])

@@ -10,8 +10,8 @@ from gpuheap.trace.events import TraceError
 from gpuheap.trace.text import LONGEST_LINE
 
 LAST_HEADER_LINE = 100
-# Between two rows of data. A spreadsheet may save all of its 1,048,576 rows, and an archive of a
-# few megabytes holds billions.
+# The most blank rows and comments between two rows of data. A spreadsheet may save all of its
+# 1,048,576 rows, but an archive of a few megabytes can hold billions, which would take hours.
 LONGEST_GAP_LINES, LONGEST_GAP_CHARACTERS = 2_000_000, 100_000_000
 
 _DELIMITERS = ",;\t| "
@@ -122,12 +122,13 @@ def _column_name(cell: str) -> str:
 
 
 def _is_comment(cells: list[str], fewest_cells: int) -> bool:
-    # A full row is data even so: "#1" is a fair id. Backticks end a block copied from Markdown.
+    # A row with all its cells is data even if it starts with "#", since "#1" is a fair id.
+    # Backticks end a block that was copied from Markdown.
     return cells[0].startswith(("#", "```")) and sum(map(bool, cells)) < fewest_cells
 
 
 def _repeats_header(cells: list[str], columns: Columns) -> bool:
-    # The first test spares nearly every row the second.
+    # The first comparison is a shortcut, which settles nearly every row.
     return _column_name(cells[0]) == columns[0] and tuple(map(_column_name, cells)) == columns
 
 
