@@ -56,7 +56,7 @@ __all__ = [
     "verify",
 ]
 
-TYPE_CHECKING = False  # typing takes longer to import than all of this.
+TYPE_CHECKING = False  # Importing `typing` would take longer than importing gpuheap.
 if TYPE_CHECKING:
     from gpuheap._api import *  # noqa: F403
 else:

@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A request fits neither the device nor the limit, even after every relief."""
+    """A request fits neither the device nor the limit, even after memory was reclaimed."""
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -27,7 +27,7 @@ def arena(heap):
 
 @pytest.fixture
 def after_the_wait(monkeypatch):
-    """Run a function once, when a call has waited for the device and has no turn yet."""
+    """Run a function once, when a call has waited for the device and has no access yet."""
     real, pending = _core.wait_for_device, []
 
     def wait(driver):

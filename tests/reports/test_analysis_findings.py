@@ -19,17 +19,17 @@ def found(script, kind, **saving):
 
 @pytest.fixture(params=["step", "optimizer", "recurring stacks"])
 def loop(request):
-    """Run a body in a loop whose batches change in size, with each way of telling its turns."""
+    """Run a body in a loop whose batches change in size, with each way of telling its steps."""
 
-    def loop(turns, body, script=None):
-        script, sizes = script or Script(), random.Random(turns)
+    def loop(steps, body, script=None):
+        script, sizes = script or Script(), random.Random(steps)
         script.alloc(64 * MiB, own(1))
         batch = None
-        for turn in range(turns):
+        for step in range(steps):
             batch, old = script.alloc(sizes.randrange(MiB, 90 * MiB), own(2)), batch
             script.free(*[] if old is None else [old])
             script.free(script.alloc(MiB, own(6)), script.alloc(MiB, own(6)))
-            body(script, turn)
+            body(script, step)
             if request.param == "step":
                 script.step(own(3))
             elif request.param == "optimizer":
@@ -43,27 +43,27 @@ def leak(script, nbytes=MiB):
     return script.alloc(nbytes, own(LEAKY_LINE))
 
 
-@pytest.mark.parametrize("turns", [6, 20, 700])
-def test_steady_leak_is_growth_with_its_line_and_bytes_per_turn(loop, turns):
-    script = loop(turns, lambda script, turn: [leak(script, 512), leak(script, 1024)])
+@pytest.mark.parametrize("steps", [6, 20, 700])
+def test_steady_leak_is_growth_with_its_line_and_bytes_per_step(loop, steps):
+    script = loop(steps, lambda script, step: [leak(script, 512), leak(script, 1024)])
     assert found(script, "growth") == {LEAKY_LINE: 1536}
 
 
-def test_leak_every_tenth_turn_is_growth(loop):
-    script = loop(100, lambda script, turn: turn % 10 == 5 and leak(script, 10 * MiB))
+def test_leak_every_tenth_step_is_growth(loop):
+    script = loop(100, lambda script, step: step % 10 == 5 and leak(script, 10 * MiB))
     assert found(script, "growth") == {LEAKY_LINE: pytest.approx(MiB, rel=0.15)}
 
 
 def test_leak_that_begins_late_is_growth(loop):
-    script = loop(100, lambda script, turn: turn >= 70 and leak(script))
+    script = loop(100, lambda script, step: step >= 70 and leak(script))
     assert found(script, "growth") == {LEAKY_LINE: MiB}
 
 
 def test_block_that_is_replaced_by_a_longer_one_is_growth(loop):
     kept = []
 
-    def concatenate(script, turn):
-        kept.append(leak(script, (turn + 1) * MiB))
+    def concatenate(script, step):
+        kept.append(leak(script, (step + 1) * MiB))
         script.free(*kept[-2:-1])
 
     assert found(loop(30, concatenate), "growth") == {LEAKY_LINE: MiB}
@@ -71,7 +71,7 @@ def test_block_that_is_replaced_by_a_longer_one_is_growth(loop):
 
 def test_list_that_is_dropped_after_the_loop_has_still_grown(loop):
     kept = []
-    script = loop(30, lambda script, turn: kept.append(leak(script)))
+    script = loop(30, lambda script, step: kept.append(leak(script)))
     script.free(*kept)
     assert found(script, "growth") == {LEAKY_LINE: MiB}
     assert LEAKY_LINE not in found(script, "leak")
@@ -80,7 +80,7 @@ def test_list_that_is_dropped_after_the_loop_has_still_grown(loop):
 def test_small_leak_shows_beside_large_swings_of_the_same_line(loop):
     kept, sizes = [], random.Random(0)
 
-    def train(script, turn):
+    def train(script, step):
         outputs = installed("lib/loop.py", "predict", 7)
         kept.append(script.alloc(sizes.randrange(MiB, 99 * MiB), own(LEAKY_LINE), outputs))
         script.free(*kept[-2:-1])
@@ -91,14 +91,14 @@ def test_small_leak_shows_beside_large_swings_of_the_same_line(loop):
     assert "lib/loop.py:8 log" in finding.message
 
 
-def test_leak_whose_stack_differs_every_turn_is_growth(loop):
-    script = loop(20, lambda script, turn: script.alloc(MiB, own(100 + turn), own(LEAKY_LINE)))
+def test_leak_whose_stack_differs_every_step_is_growth(loop):
+    script = loop(20, lambda script, step: script.alloc(MiB, own(100 + step), own(LEAKY_LINE)))
     assert found(script, "growth") == {LEAKY_LINE: MiB}
 
 
-@pytest.mark.parametrize(("turns", "filled_after"), [(10, 5), (20, 3), (20, 16), (600, 200)])
-def test_cache_that_levels_off_is_no_growth(loop, turns, filled_after):
-    script = loop(turns, lambda script, turn: turn < filled_after and leak(script))
+@pytest.mark.parametrize(("steps", "filled_after"), [(10, 5), (20, 3), (20, 16), (600, 200)])
+def test_cache_that_levels_off_is_no_growth(loop, steps, filled_after):
+    script = loop(steps, lambda script, step: step < filled_after and leak(script))
     assert found(script, "growth") == {}
 
 
@@ -106,7 +106,7 @@ def test_cache_that_levels_off_is_no_growth(loop, turns, filled_after):
 def test_cache_with_random_keys_is_no_growth(loop, seed):
     cache, keys = set(), random.Random(seed)
 
-    def look_up(script, turn):
+    def look_up(script, step):
         if (key := keys.randrange(30)) not in cache:
             cache.add(key)
             leak(script)
@@ -117,7 +117,7 @@ def test_cache_with_random_keys_is_no_growth(loop, seed):
 def test_bounded_queue_is_no_growth(loop):
     queue = collections.deque()
 
-    def push(script, turn):
+    def push(script, step):
         queue.append(leak(script))
         if len(queue) > 8:
             script.free(queue.popleft())
@@ -128,8 +128,8 @@ def test_bounded_queue_is_no_growth(loop):
 def test_list_that_is_emptied_every_epoch_is_no_growth(loop):
     outputs = []
 
-    def collect(script, turn):
-        if turn % 25 == 0:
+    def collect(script, step):
+        if step % 25 == 0:
             script.free(*outputs)
             outputs.clear()
         outputs.append(leak(script))
@@ -137,13 +137,13 @@ def test_list_that_is_emptied_every_epoch_is_no_growth(loop):
     assert found(loop(49, collect), "growth") == {}
 
 
-@pytest.mark.parametrize("turns", range(3, 25))
-def test_batches_of_changing_size_are_no_growth(loop, turns):
-    assert found(loop(turns, lambda script, turn: None), "growth") == {}
+@pytest.mark.parametrize("steps", range(3, 25))
+def test_batches_of_changing_size_are_no_growth(loop, steps):
+    assert found(loop(steps, lambda script, step: None), "growth") == {}
 
 
 def test_training_loops_leak_is_not_hidden_by_a_later_loop(loop):
-    script = loop(20, lambda script, turn: leak(script))
+    script = loop(20, lambda script, step: leak(script))
     for _ in range(30):
         script.free(script.alloc(MiB, own(70)))
         if any(row["op"] == "step" for row in script.rows):
@@ -178,7 +178,7 @@ def test_buffers_from_one_comprehension_are_no_growth():
     assert (found(script, "growth"), found(script, "leak")) == ({}, {1: 12 * MiB})
 
 
-def test_turn_is_the_outer_loops_where_an_inner_one_allocates_several():
+def test_step_is_the_outer_loops_where_an_inner_one_allocates_several():
     script = Script()
     for _ in range(10):
         for _ in range(6):
@@ -187,7 +187,7 @@ def test_turn_is_the_outer_loops_where_an_inner_one_allocates_several():
     assert found(script, "growth") == {LEAKY_LINE: 6 * MiB, 2: MiB}
 
 
-def test_line_that_allocates_before_and_after_a_call_begins_one_turn():
+def test_line_that_allocates_before_and_after_a_call_begins_one_step():
     script, sizes = Script(), random.Random(0)
     for _ in range(20):
         batch = script.alloc(sizes.randrange(MiB, 9 * MiB), own(1))
@@ -206,10 +206,10 @@ def test_loop_of_one_line_with_temporaries_is_counted_by_its_rhythm():
     assert found(script, "growth") == {LEAKY_LINE: MiB}
 
 
-def test_fills_mark_the_turns_of_a_loop_that_stops_allocating():
+def test_fills_mark_the_steps_of_a_loop_that_stops_allocating():
     script = Script()
-    for turn in range(30):
-        if turn < 10:
+    for step in range(30):
+        if step < 10:
             leak(script)
         script.add("fill", [own(2)], nbytes=1)
     assert found(script, "growth") == {}

@@ -1,4 +1,4 @@
-"""One adapter a library. Each is loaded only once the program has imported its library."""
+"""Puts each GPU library on the heap, with an adapter that loads once the library is imported."""
 
 import functools
 import importlib
@@ -15,7 +15,7 @@ from gpuheap.errors import Error, FallbackWarning
 class Library(NamedTuple):
     name: str
     module: str
-    """Its adapter is the module of this name here, with an underscore for a dot."""
+    """The adapter is the module of this name in this package, with an underscore for a dot."""
 
 
 GPU_LIBRARIES = (
@@ -30,10 +30,10 @@ _NUMPY = Library("NumPy", "numpy")
 
 
 def install() -> None:
-    """Hook every library that can be, and then raise for those that cannot."""
+    """Hook every library that can be hooked, and then raise for those that cannot."""
     current = settings.current()
     if current.driver != "host" and not settings.observing():
-        captures.watch_libraries()
+        captures.hook_libraries()
         if current.stitch:
             nccl.set_safe_default()
     failures = []
@@ -56,13 +56,22 @@ def warn(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
+def warn_installed_after(event: str) -> None:
+    warn(f"gpuheap was installed after {event} Call gpuheap.install() first, or use `gpuheap run`.")
+
+
+def warn_replaced(library: str) -> None:
+    warn_at_exit(f"The program gave {library} another allocator in place of gpuheap.")
+
+
 def warn_at_exit(message: str) -> None:
+    """Under `gpuheap run` the summary follows at once, so a warning would say it twice."""
     if not runlog.note(message):
         warn(message)
 
 
 def attach(library: Library) -> None:
-    """Put an imported library on the heap, or raise why that cannot be done. Twice is harmless."""
+    """Put an imported library on the heap, or raise with the cause. A second call is harmless."""
     kept = f"{library.name} keeps its own allocator."
     try:
         adapter = importlib.import_module(f"{__name__}.{library.module.replace('.', '_')}")

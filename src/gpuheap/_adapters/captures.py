@@ -1,8 +1,8 @@
-"""Hearing of a graph capture before it begins.
+"""Tells the heap of a graph capture before it begins.
 
 To hand memory from one stream or library to another, the heap fences the whole device, and CUDA
 answers that by invalidating every open capture. CUDA cannot be asked whether one is open, so each
-call through which a library begins one is wrapped. PyTorch's bridge hears of them by itself.
+call through which a library begins one is wrapped. PyTorch tells its bridge by itself.
 """
 
 import contextlib
@@ -41,24 +41,24 @@ def announced(driver: _core.Driver, stream: int) -> Iterator[None]:
 
 
 @functools.cache
-def watch_libraries() -> None:
+def hook_libraries() -> None:
     for module in _CAPTURE_NATIVELY:
         once_imported(module, _core.expect_undeclared_captures)
-    for module, watch in _WATCHERS.items():
-        once_imported(module, functools.partial(_watch_or_warn, module, watch))
+    for module, hook in _HOOKS.items():
+        once_imported(module, functools.partial(_hook_or_warn, module, hook))
 
 
-def watch_pytorch() -> None:
-    """For a PyTorch that has no bridge, beside libraries that use the heap."""
+def hook_pytorch() -> None:
+    """Hook a PyTorch that has no bridge, since other libraries in the process may use the heap."""
 
     def locate(*_arguments: Any, **_options: Any) -> tuple[int, int]:
         stream = sys.modules["torch"].cuda.current_stream()
         return stream.device_index, stream.cuda_stream
 
-    _watch_or_warn("torch", lambda torch: _wrap(torch.cuda.CUDAGraph, "capture_begin", locate))
+    _hook_or_warn("torch", lambda torch: _wrap(torch.cuda.CUDAGraph, "capture_begin", locate))
 
 
-def _watch_cupy(cupy: Any) -> None:
+def _hook_cupy(cupy: Any) -> None:
     def locate(stream: Any, *_arguments: Any, **_options: Any) -> tuple[int | None, int]:
         return (stream.device_id if stream.device_id >= 0 else None), stream.ptr
 
@@ -69,7 +69,7 @@ def _watch_cupy(cupy: Any) -> None:
         _wrap_end(runtime, "streamEndCapture")
 
 
-def _watch_cuda_core(core: Any) -> None:
+def _hook_cuda_core(core: Any) -> None:
     def locate(builder: Any, *_arguments: Any, **_options: Any) -> tuple[int, Any]:
         return builder.stream.device.device_id, builder.stream.handle
 
@@ -78,7 +78,7 @@ def _watch_cuda_core(core: Any) -> None:
     _wrap_end(builder_type, "end_building")
 
 
-def _watch_bindings(bindings: Any) -> None:
+def _hook_bindings(bindings: Any) -> None:
     for name in list(vars(bindings)):
         if name.startswith(("cuStreamBeginCapture", "cudaStreamBeginCapture")):
             _wrap(bindings, name, _first_argument)
@@ -86,11 +86,11 @@ def _watch_bindings(bindings: Any) -> None:
             _wrap_end(bindings, name)
 
 
-_WATCHERS: dict[str, Callable[[Any], None]] = {
-    "cupy": _watch_cupy,
-    "cuda.core": _watch_cuda_core,
-    "cuda.bindings.driver": _watch_bindings,
-    "cuda.bindings.runtime": _watch_bindings,
+_HOOKS: dict[str, Callable[[Any], None]] = {
+    "cupy": _hook_cupy,
+    "cuda.core": _hook_cuda_core,
+    "cuda.bindings.driver": _hook_bindings,
+    "cuda.bindings.runtime": _hook_bindings,
 }
 
 
@@ -98,11 +98,11 @@ def _first_argument(*arguments: Any, **options: Any) -> tuple[None, Any]:
     return None, arguments[0] if arguments else options.get("stream", options.get("hStream"))
 
 
-def _watch_or_warn(module: str, watch: Callable[[Any], None]) -> None:
+def _hook_or_warn(module: str, hook: Callable[[Any], None]) -> None:
     if not drivers.cuda_library_loads():
         return
     try:
-        watch(sys.modules[module])
+        hook(sys.modules[module])
     except (AttributeError, KeyError) as error:
         _core.expect_undeclared_captures()
         _adapters.warn(
@@ -132,7 +132,11 @@ def _wrap(owner: Any, name: str, locate: Locate) -> None:
 
 
 def _wrap_end(owner: Any, name: str) -> None:
-    """The heap follows a capture with a stream of its context, which may be destroyed next."""
+    """Make the heap notice at once that a capture has ended.
+
+    The heap follows a capture with a stream of the capture's context, and the program may destroy
+    that context next.
+    """
     end = getattr(owner, name)
 
     @functools.wraps(end)
@@ -150,6 +154,7 @@ def _replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     try:
         setattr(owner, name, wrapper)
     except TypeError:
-        # A compiled class refuses new attributes, but looks its methods up like any other.
+        # A compiled class refuses new attributes, but it looks its methods up in a dictionary like
+        # any other class, and the collector can reach that dictionary.
         gc.get_referents(vars(owner))[0][name] = wrapper
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))

@@ -10,7 +10,8 @@ from gpuheap import _core
 from gpuheap._adapters import devices, paging
 from gpuheap._base.sizes import parse_size
 
-# Earlier releases free a dropped buffer on the default stream, whichever it was allocated on.
+# Earlier releases of cuda.core free a dropped buffer on the default stream, whichever stream it was
+# allocated on.
 _BUFFERS_KEEP_A_STREAM = "stream" in inspect.signature(Buffer.from_handle).parameters
 
 _resources: dict[int, "HeapResource"] = {}
@@ -37,7 +38,7 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
 
     def deallocate(self, ptr: Any, size: int, stream: Any = None) -> None:
         if len(_resources) > 1 and stream is not None:
-            stream = getattr(stream, "stream", stream)  # That of a graph builder.
+            stream = getattr(stream, "stream", stream)  # A graph builder stands for its stream.
             if stream.device.device_id != self._device:
                 stream.sync()
                 stream = None

@@ -10,7 +10,7 @@ from gpuheap.errors import Error
 
 
 def expect_gpu() -> bool:
-    """Whether a GPU library can come to allocate. Raises if the heap could not serve it then."""
+    """Whether a library could allocate on a GPU here. Raises if the heap could not serve it."""
     if not drivers.cuda_library_loads():
         return False
     if settings.current().driver == "host":
@@ -26,14 +26,14 @@ def open_heap(device: int) -> heaps.Heap:
 
 @functools.cache
 def trim_default_pools_under_pressure() -> None:
-    """For libraries that draw on the driver's own stream-ordered pools."""
+    """Call this for a library that draws on the driver's own stream-ordered pools."""
     pressure.trimmers.append(_trim_default_pools)
 
 
 def _trim_default_pools() -> None:
     for device in _core.gpus_in_use():
-        # If it fails, the request fails as it would have, with the error that matters.
+        # If trimming fails, the request fails as it would have, and that error matters more.
         with contextlib.suppress(Error):
-            # It waits for the device, which would invalidate a capture.
+            # Trimming waits for the device, which would invalidate a capture.
             if not drivers.open_device("cuda", device).may_be_capturing():
                 _core.trim_default_pool(device)

@@ -16,7 +16,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 def once_imported(name: str, action: Callable[[], None]) -> None:
-    """Run it now, or else after the import."""
+    """Run `action` now if the module is imported already, or else right after its import."""
     if sys.modules.get(name) is not None:
         action()
     else:

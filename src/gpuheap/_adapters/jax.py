@@ -1,4 +1,4 @@
-"""JAX beside the heap. It has no allocator hook, so it is only kept from hoarding."""
+"""JAX has no hook for an allocator, so this only keeps it from taking most of the GPU."""
 
 import functools
 import os
@@ -18,14 +18,11 @@ def attach() -> None:
         return
     devices.trim_default_pools_under_pressure()
     if _PREALLOCATE not in os.environ and _has_started():
-        _adapters.warn(
-            "gpuheap was installed after JAX had started, and JAX keeps most of the GPU for "
-            "itself. Call gpuheap.install() first, or use `gpuheap run`."
-        )
+        _adapters.warn_installed_after("JAX had started, and JAX keeps most of the GPU for itself.")
         return
     # JAX reads these when it first uses a device, which is after its import.
     on_demand = os.environ.setdefault(_PREALLOCATE, "false") in ("false", "False", "0")
-    # Its default allocator never gives memory back, but is the one that enforces a fraction.
+    # JAX's default allocator never gives memory back, but it alone enforces a fraction.
     if on_demand and not any(map(os.environ.get, _FRACTIONS)):
         os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
 

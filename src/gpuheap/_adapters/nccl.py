@@ -18,7 +18,7 @@ _OFF = ("", "0", "n", "no", "f", "false")
 
 
 def set_safe_default() -> None:
-    """It goes into the environment, so that every rank that this process starts agrees."""
+    """The default goes into the environment, so that all ranks that this process starts agree."""
     if not _setting(_GRAPH_REGISTER):
         os.environ[_GRAPH_REGISTER] = "0"
 

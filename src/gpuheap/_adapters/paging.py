@@ -12,13 +12,13 @@ from gpuheap._base import drivers, settings
 from gpuheap._memory import heaps
 from gpuheap.errors import Error
 
-# PyTorch's bridge hears of peer access and of copies. A job of PyTorch alone is therefore spared
-# the slower mapping of pages that all GPUs can use.
+# PyTorch tells its bridge of peer access and of copies, so it does not set this. A job of PyTorch
+# alone is therefore spared the slower mapping of pages that all GPUs can use.
 _peers_expected = False
 
 
 def expect_peers() -> None:
-    """For a library that may use any GPU's memory from any other, without notice.
+    """Prepare for a library that may use any GPU's memory from any other, without notice.
 
     Raises if CUDA has started and it is too late to make that work.
     """
@@ -29,7 +29,7 @@ def expect_peers() -> None:
 
 
 def choose() -> None:
-    """This initialises CUDA."""
+    """Switch to plain segments if NCCL or peer access needs them. This initialises CUDA."""
     if not _mapping_pages() or drivers.cuda_problem() is not None:
         return
     for provide in _provide_for_nccl, _provide_for_peers:

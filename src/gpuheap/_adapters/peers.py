@@ -1,7 +1,8 @@
 """Letting the GPUs of one process use each other's pages.
 
-Libraries enable peer access behind gpuheap's back, with a call that leaves out mapped pages.
-Nothing announces a launch or a copy either, so access is granted ahead. That takes no context.
+Libraries enable peer access without telling gpuheap, with a call that does not cover mapped pages.
+Nothing announces a launch or a copy either, so access is granted in advance. Granting it creates no
+CUDA context.
 """
 
 import functools

@@ -1,1 +1,1 @@
-"""From a recording to answers: who held the memory, and what looks wrong."""
+"""Analyses a recording: who held the memory, and what looks wrong. It prints nothing."""

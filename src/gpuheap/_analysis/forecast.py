@@ -8,8 +8,9 @@ from gpuheap._analysis.timeline import changes_by_heap, heap_peaks
 from gpuheap._base import drivers
 
 _CHANGES_AT_ONCE = 1 << 16
-_MOST_STREAMS = 64  # Each is a thread of the host driver. Further ones share these.
-_ALIGNMENT = 512  # PyTorch's, which is also how CuPy rounds.
+# The host driver starts a thread for each stream, so further streams share these.
+_MOST_STREAMS = 64
+_ALIGNMENT = 512  # PyTorch and CuPy both round to this.
 
 
 def would_hold(history: History) -> int:
@@ -27,11 +28,11 @@ def _peak_held(history: History, positions: Integers) -> int:
         live: dict[int, Buffer] = {}
         for start in range(0, len(positions), _CHANGES_AT_ONCE):
             changed = changes.block[positions[start : start + _CHANGES_AT_ONCE]]
-            lanes = numpy.searchsorted(handles, blocks.stream[changed]) % _MOST_STREAMS
-            columns = changed.tolist(), blocks.nbytes[changed].tolist(), lanes.tolist()
-            for block, nbytes, lane in zip(*columns, strict=True):
+            stream_numbers = numpy.searchsorted(handles, blocks.stream[changed]) % _MOST_STREAMS
+            columns = changed.tolist(), blocks.nbytes[changed].tolist(), stream_numbers.tolist()
+            for block, nbytes, number in zip(*columns, strict=True):
                 if block in live:
                     live.pop(block).free()
                 else:
-                    live[block] = heap.alloc(nbytes, stream=streams[lane], align=_ALIGNMENT)
+                    live[block] = heap.alloc(nbytes, stream=streams[number], align=_ALIGNMENT)
         return heap.stats().peak_held_bytes

@@ -1,4 +1,4 @@
-"""Memory that keeps climbing over the turns of a loop."""
+"""Memory that keeps climbing over the steps of a loop."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,27 +15,29 @@ from gpuheap._base.sizes import format_size
 _MOST_SAMPLES = 256
 _MOST_SUSPECTS = 4096
 _FEWEST_RISES = 3
-# One block that is replaced by a larger one may be no more than a run of longer batches.
+# A line that only replaces one block by a larger one needs more rises, since it may just have met a
+# run of longer batches.
 _FEWEST_RISES_IN_SIZE_ALONE = 7
 
 
 class _Climb(NamedTuple):
     group: int
     nbytes: int
-    turns: int
+    steps: int
 
 
 def growth(history: History, loops: list[Loop]) -> Iterator[Finding]:
-    """A finding's `nbytes` is what its line gains in a turn."""
+    """A finding's `nbytes` is what its line gains in a step."""
     sites, site_of_stack = history.stacks.sites()
     told: set[Site | None] = set()
     for loop in loops:
         samples = _Samples(history, loop)
-        # By stack, a small leak shows beside the swings of a line such as `trainer.train()`.
+        # Grouped by stack, a small leak shows even under a line such as `trainer.train()`, whose
+        # total swings widely.
         by_stack: dict[int, list[_Climb]] = defaultdict(list)
         for climb in samples.climbs(numpy.arange(len(site_of_stack))):
             by_stack[int(site_of_stack[climb.group])].append(climb)
-        # By line, a leak shows whose stack differs from turn to turn.
+        # Grouped by line, a leak shows even if its stack differs from step to step.
         by_site = {climb.group: climb for climb in samples.climbs(site_of_stack)}
         for index in by_stack.keys() | by_site.keys():
             if sites[index] not in told:
@@ -49,8 +51,8 @@ def _joined(parts: list[_Climb], whole: _Climb | None) -> _Climb:
     if not parts:
         assert whole is not None
         return whole
-    turns = max(part.turns for part in parts)
-    joined = _Climb(0, sum(part.nbytes for part in parts), turns)
+    steps = max(part.steps for part in parts)
+    joined = _Climb(0, sum(part.nbytes for part in parts), steps)
     return whole if whole and whole.nbytes > 2 * joined.nbytes else joined
 
 
@@ -62,16 +64,16 @@ def _culprit(history: History, parts: list[_Climb]) -> str:
 
 
 def _finding(climb: _Climb, loop: Loop, site: Site | None, culprit: str) -> Finding:
-    per_turn = max(round(climb.nbytes / climb.turns), 1)
+    per_step = max(round(climb.nbytes / climb.steps), 1)
     message = (
-        f"Grows by {format_size(per_turn)} a turn: {format_size(climb.nbytes)} over "
-        f"{climb.turns:,} turns, counted by {loop.marked_by}.{culprit}"
+        f"Grows by {format_size(per_step)} a step: {format_size(climb.nbytes)} over "
+        f"{climb.steps:,} steps, counted by {loop.marked_by}.{culprit}"
     )
-    return Finding("growth", "warning", message, per_turn, site)
+    return Finding("growth", "warning", message, per_step, site)
 
 
 class _Samples:
-    """The blocks that are live at evenly spaced turns, the last turn among them."""
+    """The blocks that are live at evenly spaced steps, the last step among them."""
 
     def __init__(self, history: History, loop: Loop) -> None:
         blocks = history.blocks
@@ -104,9 +106,9 @@ class _Samples:
 
     def _levels(self, rows: Integers, height: int, amounts: Integers) -> Integers:
         width = self._count + 1
-        steps = totals(rows * width + self._enters, amounts, height * width)
-        steps -= totals(rows * width + self._leaves, amounts, height * width)
-        return steps.reshape(height, width).cumsum(axis=1)[:, :-1]
+        rises = totals(rows * width + self._enters, amounts, height * width)
+        rises -= totals(rows * width + self._leaves, amounts, height * width)
+        return rises.reshape(height, width).cumsum(axis=1)[:, :-1]
 
 
 def _lasting_rise(nbytes: Integers, blocks: Integers) -> tuple[int, int] | None:
@@ -122,10 +124,11 @@ def _lasting_rise(nbytes: Integers, blocks: Integers) -> tuple[int, int] | None:
         fewest = _FEWEST_RISES_IN_SIZE_ALONE
     if len(rises) < fewest:
         return None
-    # A list that is emptied every so often has risen since the last time, but no higher.
+    # A list that is emptied every so often has also risen since it was last emptied. It is no leak,
+    # so the rise must be well above the deepest fall.
     if floor[-1] - floor[0] <= 2 * (numpy.maximum.accumulate(nbytes) - nbytes).max():
         return None
-    # Measured from one usual pause before the first rise, for a leak that begins late.
+    # A leak may begin late, so it is measured from one usual pause before its first rise.
     pauses = numpy.diff(rises)
     first, last = max(int(rises[0] - numpy.median(pauses)), 0), len(floor) - 1
     if last - rises[-1] > 1.5 * pauses.max() or _slows_down(floor[first:], int(pauses.max())):
@@ -135,6 +138,6 @@ def _lasting_rise(nbytes: Integers, blocks: Integers) -> tuple[int, int] | None:
 
 def _slows_down(floor: Integers, longest_pause: int) -> bool:
     """A cache with random keys never quite stops, but its misses become rare."""
-    turns = len(floor) - 1
-    recent = min(max(turns // 3, longest_pause), turns)
-    return bool((floor[-1] - floor[-1 - recent]) / recent < 0.4 * (floor[-1] - floor[0]) / turns)
+    steps = len(floor) - 1
+    recent = min(max(steps // 3, longest_pause), steps)
+    return bool((floor[-1] - floor[-1 - recent]) / recent < 0.4 * (floor[-1] - floor[0]) / steps)

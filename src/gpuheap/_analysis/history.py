@@ -21,7 +21,7 @@ NEVER = numpy.iinfo(numpy.int32).max
 
 @dataclass
 class Blocks:
-    """In the order of `born`."""
+    """One entry for each block, in the order of `born`."""
 
     born: Integers
     died: Integers
@@ -33,7 +33,7 @@ class Blocks:
     name: Integers
     stack: Integers
     free_stack: Integers
-    inherited: Mask  # From before the first row.
+    inherited: Mask  # Whether the block was allocated before the first row.
     by_collector: Mask
 
 
@@ -49,7 +49,7 @@ class Changes:
 
 @dataclass
 class Marks:
-    """The rows that change no block, but for frames and heaps."""
+    """The rows that neither allocate nor free a block, except for frames and heaps."""
 
     op: Integers
     position: Integers

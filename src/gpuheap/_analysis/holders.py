@@ -60,7 +60,10 @@ def _holdings(nbytes: Integers, blocks: Integers) -> Holdings:
 
 
 class Origins:
-    """Blocks that no grouping tells apart share an origin, so that few sums serve for all."""
+    """Gives one origin to all blocks that have the same stack, library, name and role.
+
+    Every grouping is then a sum over the few origins, and not over all blocks.
+    """
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -76,11 +79,11 @@ class Origins:
         self.stack, self._library = divmod(rest, texts)
         site_stack = history.stacks.table(lambda context: context.site_stack)[self.stack]
         key = (site_stack * numpy.int64(texts) + self._library) * len(Role) + self._role
-        _, firsts, kin = numpy.unique(key, return_index=True, return_inverse=True)
-        self._first_of_kin = firsts[kin]
+        _, firsts, family = numpy.unique(key, return_index=True, return_inverse=True)
+        self._representative = firsts[family]
 
     def holdings(self, positions: Iterable[int]) -> Iterator[Holdings]:
-        """Take rising positions, in one pass over the changes."""
+        """Yield the holdings at each position, in one pass. The positions must rise."""
         changes, count = self._history.changes, len(self.stack)
         nbytes, blocks = numpy.zeros((2, count), numpy.int64)
         done = 0
@@ -96,8 +99,8 @@ class Origins:
 
     def folded(self, holdings: Holdings) -> Holdings:
         """Let one origin stand for all that share its line, its library and its role."""
-        kin, count = self._first_of_kin[holdings.origins], len(self.stack)
-        return _holdings(totals(kin, holdings.nbytes, count), totals(kin, holdings.blocks, count))
+        into, count = self._representative[holdings.origins], len(self.stack)
+        return _holdings(totals(into, holdings.nbytes, count), totals(into, holdings.blocks, count))
 
     def site(self, origin: int) -> Site | None:
         return self._history.stacks.contexts[int(self.stack[origin])].site
@@ -115,7 +118,7 @@ class Origins:
         return {by: str(label or _NO_LABEL[by]) for by, label in labels.items()}
 
     def groupings(self, origins: Iterable[int]) -> list[Grouping]:
-        """Return those that have a label for any of the origins, with lines and libraries."""
+        """Return lines, libraries, and each other grouping that labels any of the origins."""
         useful = {Grouping.LINE, Grouping.LIBRARY}
         for origin in origins:
             useful |= {by for by, label in self.labels(origin).items() if label != _NO_LABEL[by]}

@@ -7,11 +7,11 @@ import numpy
 from gpuheap._analysis.calls import Site
 from gpuheap._analysis.findings import Finding
 from gpuheap._analysis.history import NEVER, History, Mask, totals
-from gpuheap._analysis.words import in_blocks
+from gpuheap._base.text import in_blocks
 
 
 def live_at_end(history: History) -> Iterator[Finding]:
-    """A process that was killed never had the chance to free anything, and gets none."""
+    """A process that was killed had no chance to free anything, so it gets no findings."""
     if not history.ended:
         return
     left = history.blocks.died == NEVER

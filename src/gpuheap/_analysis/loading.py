@@ -31,7 +31,7 @@ MOST_STACKS = 5_000_000
 DEEPEST_STACK = 1000  # Python's own default. A report's work for a stack grows with its depth.
 LONGEST_TEXT = 4096
 
-_BYTES_A_ROW = 100  # Of memory, at a report's peak.
+_BYTES_A_ROW = 100  # What a report takes of memory for each row, at its peak.
 _MOST_TEXTS = 10_000  # A program may give each of a million blocks a name of its own.
 _OTHER_TEXTS = "(other names)"
 _PREAMBLE = [Op.LIVE, Op.HEAP, Op.HELD, Op.FRAME]
@@ -42,7 +42,7 @@ def load(recording: Recording) -> History:
     loader, rows = _Loader(), 0
     try:
         _check_length(recording.declared_rows or 0)
-        # So that every column exists, and has its type, even if the file has no rows.
+        # An empty batch gives every column its type, even if the file has no rows.
         loader.add(pyarrow.RecordBatch.from_pylist([], COLUMNS))
         for batch in recording.batches():
             rows += batch.num_rows
@@ -172,7 +172,7 @@ class _Loader:
         ]
 
     def _add_stack(self, parent: int, call: Call) -> int:
-        """One that is too deep keeps its site, and shows its outer frames and its innermost."""
+        """A stack that is too deep keeps its site, its outer frames and its innermost frame."""
         stack, parents = self._stacks.add(parent, call), self._stacks.parents
         if self._depths[parent] == DEEPEST_STACK:
             parents[stack] = parents[parent]
@@ -200,7 +200,7 @@ class _Loader:
         return interned
 
     def _blocks(self) -> tuple[Blocks, list[str]]:
-        """Also returns what is wrong with the rows, taken together."""
+        """Return the blocks, and the faults that show only when rows are compared."""
         born, numbers = self._births.pop("born"), self._births.pop("number")
         repeats = int(numpy.count_nonzero(numpy.diff(numpy.sort(numbers, kind="stable")) == 0))
         died = numpy.full(len(born), NEVER, numpy.int32)

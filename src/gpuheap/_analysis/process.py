@@ -54,13 +54,13 @@ class Process:
     would_hold_bytes: int | None
     heaps: list[timeline.HeapPeaks]
     traffic: list[Traffic]
-    turns: int
+    steps: int
     peak: Moment
     chosen: Moment | None
     refusals: list[Refusal]
     findings: list[Finding]
     notes: list[str]
-    problems: list[str]  # With its file. They are among the notes too.
+    problems: list[str]  # What is wrong with the file. `notes` has these too.
 
 
 def explain(history: History, origins: Origins, at_ns: int | None = None) -> Process:
@@ -89,7 +89,7 @@ def explain(history: History, origins: Origins, at_ns: int | None = None) -> Pro
         would_hold_bytes=would_hold,
         heaps=heaps,
         traffic=list(_traffic(history)),
-        turns=len(loops[0].positions) if loops else 0,
+        steps=len(loops[0].positions) if loops else 0,
         peak=_moment(history, origins, int(history.changes.live_bytes.argmax())),
         chosen=chosen,
         refusals=list(_refusals(history)),

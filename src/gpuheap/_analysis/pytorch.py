@@ -8,7 +8,7 @@ from gpuheap._base.frames import AUTOGRAD_FILE
 
 class Phase(enum.IntEnum):
     NONE = 0
-    MODEL = 1  # Building, loading or moving one.
+    MODEL = 1  # Building, loading or moving a model.
     BUCKETS = 2  # DistributedDataParallel's copy of the gradients.
     FORWARD = 3
     BACKWARD = 4
@@ -54,6 +54,6 @@ def generates_text(call: Call) -> bool:
 
 
 def class_of(call: Call, method: str) -> str | None:
-    """Return the class, if the call is one of that method."""
+    """Return the name of the class, if the call is of a method with the given name."""
     owner, _, name = call.function.rpartition(".")
     return owner.rpartition(".")[2] if owner and name == method else None

@@ -8,6 +8,8 @@ from gpuheap._analysis.history import NEVER, History, Integers, Mask
 from gpuheap._analysis.pytorch import Phase, class_of
 from gpuheap._analysis.stacks import NO_STACK, Stacks
 
+_PASSES_IN_TWO_STEPS = 6
+
 
 class Role(enum.IntEnum):
     OTHER = 0
@@ -46,9 +48,6 @@ def roles_of(history: History) -> Integers | None:
     return roles
 
 
-_PASSES_IN_TWO_STEPS = 6
-
-
 def _phases(stacks: Stacks) -> Integers:
     """A module's constructor may make parameters with no frame of PyTorch's in the stack."""
     modules = {class_of(call, "forward") for call in stacks.calls} - {None}
@@ -74,7 +73,10 @@ class _Passes:
         return outlived
 
     def left_behind(self, gradients: Mask) -> Mask:
-        """Those never freed though most of their pass were, such as cuBLAS's workspace."""
+        """Return the blocks that were never freed, though most of their pass's gradients were.
+
+        They are no gradients, but memory such as cuBLAS's workspace.
+        """
         kept = gradients & (self._blocks.died == NEVER)
         count, count_kept = (
             numpy.bincount(self._pass[chosen], minlength=len(self._starts) + 1)

@@ -24,7 +24,7 @@ class Context:
     site: Site | None = None
     site_stack: int = NO_STACK
     library_frame: Call | None = None
-    """Inside `site`. A model's line says more than the line of PyTorch that it calls."""
+    """The most telling frame inside `site`: a model's line, and not PyTorch's that it calls."""
     module: str | None = None
     phase: Phase = Phase.NONE
     entry: int = NO_STACK
@@ -32,12 +32,13 @@ class Context:
     constructing: str | None = None
     in_comprehension: bool = False
     generating: bool = False
-    outer_module: str | None = None  # The innermost that is not one of PyTorch's own.
-    awaits_forward: bool = False  # Hooks and decorators come between a module's call and it.
+    outer_module: str | None = None  # The innermost module that is not one of PyTorch's own.
+    # A module was called, and its `forward` has not come yet. Hooks and decorators come between.
+    awaits_forward: bool = False
 
 
 class Stacks:
-    """Numbered densely from 1, each after its parent."""
+    """The stacks are numbered from 1 without gaps, and each comes after its parent."""
 
     def __init__(self) -> None:
         self.parents = [NO_STACK]

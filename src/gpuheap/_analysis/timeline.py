@@ -23,7 +23,7 @@ class Series(NamedTuple):
         cuts = [0, *numpy.searchsorted(self.time_ns, edges).tolist(), len(self.time_ns)]
         return [(start, stop) for start, stop in itertools.pairwise(cuts) if start < stop]
 
-    def crests(self, count: int) -> list[int]:
+    def local_peaks(self, count: int) -> list[int]:
         """Return the index of each stretch's highest point, or all if they are that few."""
         if len(self.nbytes) <= count:
             return list(range(len(self.nbytes)))
@@ -33,7 +33,7 @@ class Series(NamedTuple):
         """Keep each stretch's highest, lowest and last point, so that no spike is lost."""
         if len(self.nbytes) <= points:
             return self
-        kept = {0, *self.crests(points // 3)}
+        kept = {0, *self.local_peaks(points // 3)}
         for start, stop in self.spans(points // 3):
             kept |= {start + int(self.nbytes[start:stop].argmin()), stop - 1}
         return Series(self.time_ns[sorted(kept)], self.nbytes[sorted(kept)])
@@ -47,7 +47,7 @@ class HeapPeaks(NamedTuple):
 
 
 def live(history: History) -> Series:
-    """Indexed by position."""
+    """Return the live bytes, indexed by position."""
     return Series(history.changes.time_ns, history.changes.live_bytes)
 
 

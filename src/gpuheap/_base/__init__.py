@@ -1,1 +1,1 @@
-"""What every other package may use: settings, sizes, drivers, and care for forks and exits."""
+"""The basics that every other package may use. They know nothing of heaps or libraries."""

@@ -11,12 +11,13 @@ def say(message: str) -> None:
     try:
         write_line(f"gpuheap: {message}", sys.stderr)
     except OSError:
-        # A broken stream must not cost the JSON, nor the exit status when Python flushes it.
+        # A broken standard error must not prevent the JSON result, or change the exit status when
+        # Python flushes the stream at exit.
         sys.stderr = None
 
 
 def say_lines(text: str) -> None:
-    """For a text whose line breaks are gpuheap's own."""
+    """Write several lines. The line breaks must be gpuheap's own, since they are not escaped."""
     for line in text.split("\n"):
         say(line)
 

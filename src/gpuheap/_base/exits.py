@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 
 def at_exit(function: Callable[[], None]) -> None:
-    # Numba frees its arrays in the exit hook of `finalize`, which runs later for being registered
-    # earlier.
+    # Numba frees its arrays in the exit hook of `weakref.finalize`. Exit hooks run in reverse
+    # order, so having that hook registered first lets `function` see the arrays alive.
     weakref.finalize(at_exit, int)
     atexit.register(function)
     at_exit_of_forked_workers(function)

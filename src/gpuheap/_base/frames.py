@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-AUTOGRAD_FILE = "<autograd>"  # Follows the caller of `backward()`, on autograd's own threads.
-THREAD_FILE = "<native thread>"  # Stands alone, with the thread's name, where there is no Python.
+# On autograd's own threads, this frame follows the caller of `backward()`.
+AUTOGRAD_FILE = "<autograd>"
+# A thread that runs no Python has this one frame, which carries the thread's name.
+THREAD_FILE = "<native thread>"
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 _STANDARD = re.compile(r"<frozen |.*/lib(?:64)?/python3\.\d+t?/")
@@ -18,7 +20,7 @@ _OURS = f"{Path(__file__).parents[1]}/"
 class Frame(NamedTuple):
     file: str
     line: int
-    function: str  # With its class, as in "Block.forward".
+    function: str  # It includes the class, as in "Block.forward".
 
 
 @functools.cache
@@ -35,5 +37,5 @@ def library_of(file: str) -> str | None:
 
 
 def innermost_own(stack: Sequence[Frame]) -> Frame | None:
-    """A stack has its outermost frame first."""
+    """Return the innermost frame of the user's code. `stack` has its outermost frame first."""
     return next((frame for frame in reversed(stack) if library_of(frame.file) is None), None)

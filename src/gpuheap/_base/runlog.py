@@ -34,7 +34,8 @@ class HeapRecord(NamedTuple):
 class RunLog(NamedTuple):
     heaps: list[HeapRecord]
     notes: list[str]
-    shortages: dict[int, str]  # The last out-of-memory error of each process, the earliest first.
+    # The last out-of-memory error of each process, in the order in which they happened.
+    shortages: dict[int, str]
     evidence: list[bytes]  # What the checker saw in each process.
 
 
@@ -68,7 +69,7 @@ def _without_surrogates(text: str) -> str:
 def _read_record(path: Path) -> HeapRecord | None:
     name, record = re.fullmatch(_FILE_NAME, path.name, re.DOTALL), path.read_bytes()
     if name is None or len(record) != _RECORD.size + len(_core.LIBRARIES) * _LIBRARY.size:
-        return None  # Its process was killed while it made the file.
+        return None  # The process was killed while it made the file.
     pid, on_cuda, device, shared, *stats = _RECORD.unpack_from(record)
     _, peak_live, _, peak_held, _, allocations, stitched, _ = stats
     shares = map(LibraryStats._make, _LIBRARY.iter_unpack(record[_RECORD.size :]))

@@ -1,4 +1,4 @@
-"""What a heap says of its memory, and how that is shown."""
+"""The statistics of a heap, and their tables for terminals and notebooks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

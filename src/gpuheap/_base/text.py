@@ -1,4 +1,6 @@
-"""Text on its way to a person."""
+"""Small pieces of text that messages and reports share."""
+
+from gpuheap._base.sizes import format_size
 
 
 def printable(text: str) -> str:
@@ -8,3 +10,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def in_blocks(nbytes: int, blocks: int) -> str:
+    return f"{format_size(nbytes)} in {counted(blocks, 'block')}"

@@ -1,9 +1,8 @@
 """Copies and blocks that a program could do without."""
 
 from gpuheap._analysis.findings import Finding, Mention
-from gpuheap._analysis.words import in_blocks
 from gpuheap._base.sizes import format_size
-from gpuheap._base.text import counted
+from gpuheap._base.text import counted, in_blocks
 from gpuheap._checking.evidence import Tally
 
 # What was seen, and the remedy.

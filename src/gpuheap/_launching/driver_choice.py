@@ -37,7 +37,7 @@ def choose_driver(requested: str | None) -> DriverChoice:
 
 
 def choose_driver_in_child(requested: str | None) -> DriverChoice:
-    """For a supervisor: CUDA would keep the device open, and its threads would take signals."""
+    """Keep CUDA out of a supervisor, where it would hold the device open and take signals."""
     processes = multiprocessing.get_context("fork")
     receiver, sender = processes.Pipe(duplex=False)
 

@@ -19,7 +19,7 @@ def outputs_beside(command: list[str]) -> Outputs:
     for before, word in itertools.pairwise(command):
         paths.update(_paths_in(word))
         if re.fullmatch(r"-[a-z]*c", before):  # Such as `sh -c` and `bash -lc`.
-            with suppress(ValueError):  # It has an open quote, so it is no shell's text.
+            with suppress(ValueError):  # Text with an open quote is no shell command.
                 paths.update(*map(_paths_in, shlex.split(word)))
     return Outputs(filter(None, paths), "given to the program")
 

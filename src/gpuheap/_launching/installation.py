@@ -30,7 +30,7 @@ def install(
     Raises `gpuheap.Error` if a library that is already imported cannot be hooked. For one that is
     imported later, the same message comes as a `FallbackWarning`.
     """
-    from gpuheap import _adapters  # Late, since it is slow to import.
+    from gpuheap import _adapters  # It is imported late, since it is slow to import.
 
     before = settings.current()
     chosen = settings.Settings(

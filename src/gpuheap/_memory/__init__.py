@@ -1,1 +1,1 @@
-"""Heaps, views and sharing, and what happens when memory runs short."""
+"""The Python side of a heap: the public classes over `_core`, and reclaiming memory."""

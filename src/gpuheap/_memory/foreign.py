@@ -1,15 +1,16 @@
-"""The streams and events of libraries that lack `__cuda_stream__`, without importing any."""
+"""Finds the handles of other libraries' streams and events, without importing a library."""
 
 import ctypes
 from typing import Any
 
-# PyTorch's, in torch.cuda and for any accelerator; CuPy's; Numba's and cuda.core's.
+# The attributes that hold a handle, in this order: torch.cuda's, those of PyTorch's other
+# accelerators, CuPy's, and Numba's and cuda.core's.
 _STREAM_HANDLES = "cuda_stream", "native_handle", "ptr", "handle"
 _EVENT_HANDLES = "cuda_event", "event_id", "ptr", "handle"
 
 
 def identify(thing: object) -> tuple[bool, object]:
-    """Return whether it is an event, and its handle. Anything else comes back as it is."""
+    """Return whether `thing` is an event, and its handle. Any other object comes back as it is."""
     # Buffers and arrays have a `ptr` too, so the class must say what it is.
     classes = " ".join(cls.__name__ for cls in type(thing).__mro__).lower()
     is_event = "event" in classes or hasattr(thing, "cuda_event")

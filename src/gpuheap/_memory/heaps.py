@@ -44,7 +44,7 @@ class Heap(_core.Heap):
 
     def arena(self, size: Size, *, max_size: Size | None = None) -> "Arena":
         """Set `size` bytes aside for `malloc` and `free` in kernels. It can grow to `max_size`."""
-        from gpuheap.arenas import Arena  # Late, since it imports NumPy.
+        from gpuheap.arenas import Arena  # It is imported late, since it imports NumPy.
 
         return Arena(self, size, max_size=max_size)
 
@@ -98,7 +98,8 @@ class _SharedHeap(Heap):
 
 _by_key: weakref.WeakValueDictionary[int, Heap] = weakref.WeakValueDictionary()
 _shared: dict[tuple[str, int], Heap] = {}
-before_gpu_heap: list[Callable[[], None]] = []  # They may still change the settings.
+# These run before a GPU's shared heap is made, and may still change the settings.
+before_gpu_heap: list[Callable[[], None]] = []
 
 
 def heap(device: int = 0, *, driver: str | None = None) -> Heap:
@@ -126,7 +127,7 @@ def configure_shared_heaps(chosen: settings.Settings) -> None:
 
 
 def trim_to_limits() -> None:
-    """After a limit was lowered, or idle memory would go on serving blocks beyond it."""
+    """Call this after lowering a limit, or idle memory would go on serving blocks beyond it."""
     for shared in list(_shared.values()):
         if shared.limit is not None and shared.stats().held_bytes > shared.limit:
             shared.trim()

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuheap._base.sizes import format_size
-from gpuheap._base.text import counted, printable
+from gpuheap._base.text import in_blocks, printable
 
-# The innermost frame of each file in a stack, outermost first, and its blocks' bytes and number.
+# The live blocks of one stack: the innermost frame of each file in the stack, outermost first, and
+# then the blocks' bytes and their number.
 Holding = tuple[list[tuple[str, int, str]], int, int]
 
 _MOST_LISTED = 5
 
 
-class Holder(NamedTuple):
+class LineTotal(NamedTuple):
     file: str | None  # None for blocks whose stack is not known.
     line: int
     nbytes: int
@@ -21,12 +22,13 @@ class Holder(NamedTuple):
 
     def __str__(self) -> str:
         place = "unknown" if self.file is None else f"{printable(self.file)}:{self.line}"
-        return f"{place} ({format_size(self.nbytes)} in {counted(self.blocks, 'block')})"
+        return f"{place} ({in_blocks(self.nbytes, self.blocks)})"
 
 
-def by_line(holdings: Iterable[Holding]) -> list[Holder]:
+def by_line(holdings: Iterable[Holding]) -> list[LineTotal]:
     """Return the largest first. A stack with none of the user's code counts by its last frame."""
-    from gpuheap._base.frames import Frame, innermost_own  # Late, since it is slow to import.
+    # It is imported late, since it is slow to import.
+    from gpuheap._base.frames import Frame, innermost_own
 
     nbytes: Counter[tuple[str | None, int]] = Counter()
     blocks: Counter[tuple[str | None, int]] = Counter()
@@ -36,10 +38,10 @@ def by_line(holdings: Iterable[Holding]) -> list[Holder]:
         place = (frame.file, frame.line) if frame else (None, 0)
         nbytes[place] += its_bytes
         blocks[place] += its_blocks
-    return [Holder(*place, total, blocks[place]) for place, total in nbytes.most_common()]
+    return [LineTotal(*place, total, blocks[place]) for place, total in nbytes.most_common()]
 
 
-def listed(holders: list[Holder]) -> str:
+def listed(holders: list[LineTotal]) -> str:
     lines = [f"  {holder}" for holder in holders[:_MOST_LISTED]]
     if rest := holders[_MOST_LISTED:]:
         lines.append(f"  {len(rest)} more ({format_size(sum(each.nbytes for each in rest))})")

@@ -16,7 +16,7 @@ class ElementType(NamedTuple):
     name: str
     size: int
     dlpack_code: int
-    typestr: str | None  # For the array interfaces, which lack some types.
+    typestr: str | None  # The name in the array interfaces, or None for a type that they lack.
 
 
 class Layout(NamedTuple):
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 def element_type(dtype: Any) -> ElementType:
     """Read anything that NumPy reads as a type, a type of PyTorch's, or "bfloat16"."""
-    import numpy  # Here, since it takes several times as long to import as gpuheap.
+    import numpy  # It is imported late, since it takes longer to import than gpuheap.
 
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")

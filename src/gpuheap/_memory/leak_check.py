@@ -1,4 +1,4 @@
-"""Guarding a block of code against leaks and peaks, with no trace file."""
+"""Checking a stretch of code for leaks and peaks, with no trace file."""
 
 import contextlib
 import gc
@@ -7,16 +7,16 @@ from typing import Self
 
 from gpuheap import _core
 from gpuheap._base.sizes import Size, format_size, parse_size
-from gpuheap._memory.holding_lines import Holder, by_line, listed
+from gpuheap._memory.holding_lines import LineTotal, by_line, listed
 from gpuheap.errors import LeakError
 
 
-class Watch:
+class BlockTracker:
     """Follows the blocks that any thread allocates inside a `with`, from any heap."""
 
     def __init__(self) -> None:
-        self.left: list[Holder] = []
-        self.at_peak: list[Holder] = []
+        self.left: list[LineTotal] = []
+        self.at_peak: list[LineTotal] = []
 
     def __enter__(self) -> Self:
         self._id = _core.begin_watch()
@@ -53,7 +53,7 @@ def leak_check(allow: Size = 0) -> Iterator[None]:
     Python's collector runs first. Code that raises is not checked. It is also a decorator.
     """
     allowed = parse_size(allow)
-    with Watch() as watch:
+    with BlockTracker() as tracker:
         yield
-    if leak := watch.leak_above(allowed):
+    if leak := tracker.leak_above(allowed):
         raise LeakError(leak)

@@ -11,21 +11,21 @@ import time
 
 from gpuheap import _core
 
-TYPE_CHECKING = False  # typing takes longer to import than all of `import gpuheap`.
+TYPE_CHECKING = False  # Importing `typing` would take longer than importing gpuheap.
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
     from typing import Any
 
 trimmers: list[Callable[[], None]] = []
-"""Each empties a pool outside the heap, into which the collector may just have freed memory."""
+"""Each function empties a pool outside the heap, into which the collector may have freed memory."""
 
 listeners: list[Callable[[int, int], None]] = []
 """Each is called with the heap's key and the bytes that it wants."""
 
-# A streak lasts this many times as long as its last full collection took.
+# A streak of refusals is over after a pause this many times as long as its last full collection.
 _STREAK_OVER_COLLECTION = 20
-# After this many fruitless collections at one place, the census is of no use there.
+# After this many fruitless collections at one place in the program, no more are run there.
 _MOST_FRUITLESS = 8
 
 
@@ -38,9 +38,10 @@ class _Collector:
     """
 
     def __init__(self) -> None:
-        self.may_give_up = True  # On a place where the census keeps changing to no purpose.
+        self.may_give_up = True  # Whether `_MOST_FRUITLESS` applies.
         self._streak_ends = 0.0
-        # By the places of this streak. Both go back to the last collection that found something.
+        # Both are keyed by the place in the program. They start again with each streak, and after
+        # each collection that finds something.
         self._fruitless: dict[int, int] = {}
         self._clean_census: dict[int, int] = {}
 
@@ -109,12 +110,12 @@ def _tell_listeners(key: int, nbytes: int) -> None:
 
 
 def _explain(*facts: Any) -> str:
-    from gpuheap._memory import shortage  # Late, since most programs never need it.
+    from gpuheap._memory import shortage  # It is imported late, since most programs never need it.
 
     return shortage.explain(*facts)
 
 
-# The heap asks the latest first, and stops once the request fits.
+# The heap calls these in reverse order, and stops once the request fits.
 _core.add_pressure_callback(_tell_listeners)
 _core.add_pressure_callback(_trim_pools)
 _core.add_pressure_callback(lambda key, nbytes: collect_garbage())

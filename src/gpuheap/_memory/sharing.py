@@ -25,7 +25,7 @@ from gpuheap.errors import Error
 
 _PATIENCE_SECONDS = 120
 
-# These four follow page_server.cpp.
+# These four must agree with page_server.cpp.
 _PAGES_A_MESSAGE = 64
 _REQUEST = struct.Struct("=32s4Q")
 _PAGE_COUNT = struct.Struct("=Q")
@@ -72,9 +72,10 @@ def offer(heap: Heap, address: int, offset: int = 0) -> Ticket:
 
 
 class SharedBlock:
-    """Another process's block, mapped at `ptr` until it is closed. It counts in that one's limit.
+    """Another process's block, mapped at `ptr` until it is closed.
 
-    `wait` is called before the addresses are unmapped, and must see all work on them finish.
+    The block counts against the sender's limit. `wait` is called before the addresses are unmapped,
+    and must return only when all work on them is done.
     """
 
     def __init__(
@@ -100,7 +101,8 @@ class _Sender:
     def __init__(self, socket_name: str, driver: _core.Driver) -> None:
         self.driver = driver
         self._socket_name = socket_name
-        self._lock = threading.Lock()  # No clean-up takes it, since the collector runs them.
+        # Finalizers must not take this lock, since the collector may run them while it is held.
+        self._lock = threading.Lock()
         self._connection: socket.socket | None = None
         self._mappings = weakref.WeakValueDictionary[int, _Mapping]()
         self._pages = weakref.WeakValueDictionary[int, _ImportedPage]()
@@ -120,7 +122,7 @@ class _Sender:
         pages: list[_ImportedPage] = []
         count = 1
         while len(pages) < count:
-            # Exporting is dear, so the list comes first and then only the pages that are new here.
+            # Exporting a page is slow, so the list is fetched first, and then only the new pages.
             with self._ask(ticket, len(pages), wanted=0) as (count, listed, _):
                 batch = [self._pages.get(serial) for serial, _, _ in listed]
             missing = [index for index, page in enumerate(batch) if page is None]
@@ -128,7 +130,7 @@ class _Sender:
                 wanted = sum(1 << index for index in missing)
                 with self._ask(ticket, len(pages), wanted) as (_, listed, descriptors):
                     if len(listed) != len(batch):
-                        break  # Another block has taken its place.
+                        break  # The sender has freed the block, and another has its address.
                     if len(descriptors) < len(missing):
                         raise Error(
                             "Too many files are open to receive GPU memory. Raise `ulimit -n`."
@@ -181,7 +183,7 @@ class _Sender:
     def _connect(self) -> socket.socket:
         connection = self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         connection.connect(self._socket_name)
-        # Once its process is gone, anybody can take the socket's name.
+        # Once the sender has ended, any user can bind a socket of the same name.
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         _process_id, user, _group = _CREDENTIALS.unpack(peer)
         if user != os.geteuid():
@@ -228,7 +230,10 @@ def _unmap(
 
 
 def _when_dropped(owner: object, clean_up: Callable[..., object], *arguments: Any) -> None:
-    """It runs neither in a forked child nor at exit, when the memory may still be in use."""
+    """Call `clean_up` when `owner` is collected.
+
+    It is not called in a forked child or at exit, where the memory may still be in use.
+    """
     process_id = os.getpid()
     finalizer = weakref.finalize(owner, lambda: os.getpid() == process_id and clean_up(*arguments))
     finalizer.atexit = False
@@ -253,7 +258,8 @@ class _Server:
 
 class _ProcessState:
     def __init__(self) -> None:
-        self.open_blocks: set[SharedBlock] = set()  # Their addresses outlive a dropped object.
+        # A block stays mapped until it is closed, even if its object is dropped.
+        self.open_blocks: set[SharedBlock] = set()
         self.start_afresh()
 
     def start_afresh(self) -> None:

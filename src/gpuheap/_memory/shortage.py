@@ -1,4 +1,4 @@
-"""The rest of an out-of-memory error: who has each byte of the device, and what to try."""
+"""The explanation in an out-of-memory error: who has each byte of the device, and what to try."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ _OTHERS = "other processes"
 _IDLE = "held by the heap, and free"
 _POOLS = "held by libraries' own pools, and free"
 _ARENAS = "held by arenas"
-_WORTH_ADVICE = 0.05  # Of what is in use.
+_WORTH_ADVICE = 0.05  # A share of the used memory that is smaller than this gets no advice.
 
 
 def explain(
@@ -60,7 +60,7 @@ def _shares_outside(device: _core.Driver, held: int, used: int) -> dict[str, int
 
 
 def _used_by_other_processes(device: _core.Driver) -> int | None:
-    """Return None where the driver keeps it to itself, as under MIG and in some containers."""
+    """Return None where the driver does not tell, as under MIG and in some containers."""
     if (nvml := _started_nvml()) is None:
         return None
     try:
@@ -70,7 +70,8 @@ def _used_by_other_processes(device: _core.Driver) -> int | None:
     except nvml.NVMLError:
         return None
     used = {process.pid: process.usedGpuMemory for process in processes}
-    # In a container the ids may be the host's. Then only a lone process is surely this one.
+    # In a container, NVML may give the host's process ids. This process can then be identified only
+    # if it is the only one on the device.
     if None in used.values() or (os.getpid() not in used and len(used) != 1):
         return None
     return int(sum(used.values()) - used.get(os.getpid(), max(used.values())))
@@ -78,7 +79,7 @@ def _used_by_other_processes(device: _core.Driver) -> int | None:
 
 @functools.cache
 def _started_nvml() -> Any:
-    """It stays started, as PyTorch leaves it, since starting takes far longer than asking."""
+    """NVML stays started, as PyTorch leaves it, since starting takes far longer than a query."""
     try:
         import pynvml
     except ImportError:

@@ -1,4 +1,4 @@
-"""Hearing of allocations, frees, copies and fills."""
+"""Callbacks for allocations, frees, copies and fills."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -8,16 +8,16 @@ from gpuheap.errors import InvalidArgumentError
 
 
 class MemoryEvent(NamedTuple):
-    """Later releases may add kinds, and fields at the end."""
+    """One call on a heap. Later releases may add kinds, and fields at the end."""
 
     kind: str  # "alloc", "free", "copy", "fill", "alloc_pinned" or "free_pinned".
-    ptr: int  # Of a copy: the end on the device, or the destination if both are.
+    ptr: int  # For a copy, this is the end on the device, or the destination if both ends are.
     nbytes: int
     device: int | None  # None for pinned memory.
     stream: int
     library: str | None  # Who asked for a block on a device.
-    direction: str | None  # Of a copy: "to_device", "to_host" or "on_device".
-    other_end: int | None  # Of a copy.
+    direction: str | None  # For a copy: "to_device", "to_host" or "on_device".
+    other_end: int | None  # For a copy, the address that `ptr` is not.
 
 
 class Subscription:
@@ -42,7 +42,8 @@ class Subscription:
         self.close()
 
     def _deliver(self, *fields: Any) -> None:
-        if not self._closed:  # This thread may have waited for the GIL meanwhile.
+        # The subscription may have been closed while this thread waited for the GIL.
+        if not self._closed:
             self._callback(MemoryEvent(*fields))
 
 

@@ -1,10 +1,10 @@
-"""Writing to a path that a user gave, or that is made from one.
+"""Writing to the paths that users give, without destroying a file of theirs.
 
 A file is overwritten only if it is empty or an earlier output of the same kind, and never if the
-command has another use for it. That is asked before the work, so that a wrong path wastes no long
-run, and again of the open file before the first byte, since the job may have put a file there.
+command has another use for it. This is checked before the work, so that a wrong path wastes no long
+run. It is checked again on the open file, since the job may have put a file there.
 
-Files are written in place, so their links, owner and mode stay, and so does a descriptor that the
+Files are written in place, which keeps their links, owner and mode, and any descriptor that the
 caller holds on a temporary file.
 """
 
@@ -39,7 +39,7 @@ class Outputs:
         self._roles = dict.fromkeys(map(Path, inputs), role)
 
     def claim(self, option: str, path: str | Path, kind: Kind) -> "OutputFile":
-        """For a result that is written in one piece."""
+        """Claim a file for a result that is written in one piece."""
         path = Path(path)
         with _refusing(kind, path):
             descriptor = own_descriptor(path)
@@ -55,12 +55,16 @@ class Outputs:
             return OutputFile(Path("-"), kind, _STANDARD_OUTPUT)
 
     def claim_traces(self, option: str, path: Path, main: Path) -> None:
-        """For `main`, and the traces that other processes name after `path`. Claim these last."""
+        """Claim `main`, and the traces that other processes name after `path`.
+
+        Call this after every other claim, since it checks those names against the earlier claims.
+        """
         with _refusing(TRACE, main):
             for descriptor in _STANDARD_OUTPUT, _STANDARD_ERROR:
                 self._roles.setdefault(_DESCRIPTORS / str(descriptor), "the program's own output")
             self._claim(option, main, TRACE)
-            # The writer passes over a file of the user's, but cannot know what else a trace is for.
+            # The writer skips a name that a user's file has, but it cannot know that the command
+            # has another use for an earlier trace, or for a file that does not exist yet.
             present = path.parent.glob("*")
             unborn = (other for other in self._roles if _same_file(other.parent, path.parent))
             for other in itertools.chain(present, unborn):
@@ -102,7 +106,7 @@ class OutputFile:
             self._stream = io.FileIO(path, "w")
 
     def write(self, content: bytes) -> Path:
-        """Return where it went: to a free name nearby, if another file has taken the path."""
+        """Return the path written, which is a free name nearby if another file has taken ours."""
         try:
             if self._stream is not None:
                 with self._stream as stream, contextlib.suppress(BrokenPipeError):
@@ -123,7 +127,8 @@ class GrowingFile(io.FileIO):
 
     def write(self, data: "ReadableBuffer", /) -> int:
         if os.fstat(self.fileno()).st_size != self.tell():
-            # Whatever is done to tidy up after the error must not reach the job's file either.
+            # The clean-up after this error must not change the job's file either, so the descriptor
+            # is pointed at /dev/null.
             with io.FileIO(os.devnull, "r+") as null:
                 os.dup2(null.fileno(), self.fileno(), inheritable=False)
             raise OSError("Something else has written to the file")
@@ -140,7 +145,10 @@ def open_trace(path: Path) -> io.FileIO:
 
 
 def for_another_process(path: str | os.PathLike[str]) -> Path:
-    """Its folder may change, and /dev/stdout is another device there."""
+    """Return a path that means the same in another process.
+
+    That process may have another working folder, and another device behind /dev/stdout.
+    """
     return Path(path).resolve() if _is_device(Path(path)) else Path(path).absolute()
 
 
@@ -155,7 +163,7 @@ def numbered(path: Path, mark: str = "") -> Iterator[Path]:
 
 
 def first_free(paths: Iterator[Path], kind: Kind, used: Container[str] = ()) -> Path:
-    """The first that may be written, and that no recording is writing."""
+    """Return the first path that may be written, and that no recording is writing."""
 
     def is_free(path: Path) -> bool:
         # Opening a pipe that was not asked for would wait for a reader.
@@ -178,7 +186,7 @@ def is_foreign(path: Path, kind: Kind) -> bool:
 
 
 def own_descriptor(path: Path) -> int | None:
-    """The descriptor of this process that the path stands for, as /dev/stdout and /dev/fd/63 do."""
+    """Return the descriptor that a path such as /dev/stdout or /dev/fd/63 stands for, if any."""
     is_number = path.name.isdecimal() and _same_file(path.parent, _DESCRIPTORS)
     for descriptor in [int(path.name)] if is_number else [_STANDARD_OUTPUT, _STANDARD_ERROR]:
         with contextlib.suppress(OSError, OverflowError):
@@ -192,7 +200,8 @@ def _is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:  # Else it is missing, or the file system has no locks.
+    # Any other error means that the file is missing, or that the file system has no locks.
+    except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
 
@@ -234,7 +243,8 @@ def _may_overwrite(file: io.FileIO, kind: Kind) -> bool:
 
 
 def _replace_content(file: io.FileIO, content: bytes) -> None:
-    # What needs new space goes first, so that a full disk leaves the earlier output whole.
+    # The part that needs new space is written first, so that a full disk leaves the earlier output
+    # whole.
     size = file.seek(0, os.SEEK_END)
     try:
         _write_all(file, content[size:])
@@ -257,12 +267,12 @@ def _is_stream(path: Path) -> bool:
 
 
 def _is_device(path: Path) -> bool:
-    """A disk is none: it has content to lose."""
+    """Only character devices count, since a disk has content to lose."""
     return stat.S_ISCHR(_mode(path))
 
 
 def _mode(path: Path) -> int:
-    """0 if nothing can be found there. The cause shows when the path is opened."""
+    """Return 0 if the path cannot be examined. The cause shows when the path is opened."""
     try:
         return path.stat().st_mode
     except OSError:
@@ -277,7 +287,7 @@ def _is_named_after(other: Path, path: Path) -> bool:
 def _same_file(one: Path, other: Path) -> bool:
     try:
         return one.samefile(other)
-    except OSError:  # One is yet to be made, or is a word that names no file.
+    except OSError:  # One of the two does not exist, so only their names can be compared.
         return os.path.realpath(one) == os.path.realpath(other)
 
 

@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 
 def _is_trace(file: BinaryIO) -> bool:
-    """Any Arrow stream has this marker and then the length of its schema, which has our key."""
+    """An Arrow stream begins with a marker and the length of its schema. Ours has a known key."""
     if file.read(4) != b"\xff\xff\xff\xff":
         return False
     length = int.from_bytes(file.read(4), "little")
@@ -34,7 +34,7 @@ def _is_trace(file: BinaryIO) -> bool:
 
 def _is_json(file: BinaryIO) -> bool:
     start = file.read(1024)
-    # Parsing it all spares a log that only begins with a result.
+    # The whole file is parsed, so that a log which only begins with a result is not overwritten.
     return bool(re.match(_START_OF_JSON, start) and json.loads(start + file.read()))
 
 
@@ -44,7 +44,10 @@ def _is_page(file: BinaryIO) -> bool:
 
 
 def _is_snapshot(file: BinaryIO) -> bool:
-    """PyTorch's own have the same keys in another order. Loading a pickle could run its code."""
+    """Compare the first keys, which PyTorch's own snapshots have in another order.
+
+    The pickle is only scanned, since loading it could run its code.
+    """
     start = file.read(_BYTES_OF_A_START)
     texts = (text for _, text, _ in pickletools.genops(start) if isinstance(text, str))
     first = list(itertools.islice(texts, len(_FIRST_KEYS_OF_SNAPSHOT)))

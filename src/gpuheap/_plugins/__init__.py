@@ -1,1 +1,1 @@
-"""The IPython extension and the pytest plugin."""
+"""Puts gpuheap into other tools: the IPython extension and the pytest plugin."""

@@ -11,7 +11,7 @@ from gpuheap.errors import InvalidArgumentError
 
 
 def load_ipython_extension(shell: Any) -> None:
-    # First, so that the magic is there even if a library cannot be hooked.
+    # The magic is registered first, so that it exists even if a library cannot be hooked.
     shell.register_magic_function(_show_heaps, "line", "gpuheap")
     install()
 
@@ -32,7 +32,7 @@ def _show_heaps(line: str) -> None:
 
 
 def _used_heaps() -> Iterator[heaps.Heap]:
-    # Asking must not be what initialises CUDA.
+    # Only GPUs of a started CUDA are counted, since the magic must not initialise it.
     for driver, count in ("cuda", _core.started_gpu_count()), ("host", _core.device_count("host")):
         for device in range(count):
             heap = heaps.heap(device, driver=driver)

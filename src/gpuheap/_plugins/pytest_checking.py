@@ -45,7 +45,7 @@ class Checking:
             if report.failed:
                 report.sections.append(("gpuheap", repr(errors)))
             else:
-                # An expected failure is another one than this.
+                # A mark of xfail expects some other failure, so it does not excuse this one.
                 vars(report).pop("wasxfail", None)
                 report.outcome, report.longrepr = "failed", repr(errors)
         return report

@@ -6,7 +6,7 @@ import pytest
 
 import gpuheap
 from gpuheap._base.sizes import Size, parse_size
-from gpuheap._memory.leak_check import Watch
+from gpuheap._memory.leak_check import BlockTracker
 
 _NO_LEAKS, _PEAK = "gpuheap_no_leaks", "gpuheap_peak"
 
@@ -44,10 +44,10 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_finish(session: pytest.Session) -> None:
     marks = {mark.name for item in session.items for mark in item.iter_markers()}
     if marks & {_NO_LEAKS, _PEAK}:
-        session.config.pluginmanager.register(_Guard())
+        session.config.pluginmanager.register(_MarkedTests())
 
 
-class _Guard:
+class _MarkedTests:
     def __init__(self) -> None:
         # A library that kept its own allocator would pass every marked test.
         self._not_installed: gpuheap.Error | None = None
@@ -65,11 +65,11 @@ class _Guard:
             pytest.fail(f"gpuheap cannot watch this test. {self._not_installed}", pytrace=False)
         allowed = None if no_leaks is None else _size_in(no_leaks, "allow", default=0)
         limit = None if peak is None else _size_in(peak, "limit", default=None)
-        with Watch() as watch:
+        with BlockTracker() as tracker:
             yield
         failures = [
-            None if allowed is None else watch.leak_above(allowed),
-            None if limit is None else watch.peak_above(limit),
+            None if allowed is None else tracker.leak_above(allowed),
+            None if limit is None else tracker.peak_above(limit),
         ]
         if any(failures):
             pytest.fail("\n".join(filter(None, failures)), pytrace=False)

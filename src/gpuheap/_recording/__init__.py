@@ -1,1 +1,1 @@
-"""Recording a job: `record`, and the separate process that writes its traces."""
+"""Records a job: `record`, and the separate process that writes the traces."""

@@ -11,7 +11,7 @@ from gpuheap._base import exits
 from gpuheap._base.settings import RECORDING_VARIABLE
 from gpuheap._base.sizes import Size
 
-_folders: set[bytes] = set()  # Of the recordings that are under way.
+_folders: set[bytes] = set()  # The folders of the recordings that are under way.
 
 
 @contextlib.contextmanager
@@ -21,7 +21,8 @@ def record(path: str | os.PathLike[str], *, max_size: Size | None = None) -> Ite
     With `max_size`, old events make way for new ones, and live blocks are always kept. A child
     that is forked inside writes a trace of its own beside this one.
     """
-    from gpuheap._recording.writer_process import WriterProcess  # Late, since it is slow to import.
+    # It is imported late, since it is slow to import.
+    from gpuheap._recording.writer_process import WriterProcess
 
     with WriterProcess(path, max_size, records="this process") as writer:
         writer.wait_until_ready()

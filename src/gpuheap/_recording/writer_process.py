@@ -35,8 +35,9 @@ _MILLISECONDS_BETWEEN_WAKINGS = 500
 
 # A job may wait for all its children, so its writer is a grandchild whose parent ends at once.
 _DETACH = "import os; os.fork() and os._exit(0)"
-# By the link a job can tell whether its writer is stopped. The job's search path comes last: it may
-# be where Arrow is, and must not shadow what Arrow needs.
+# The link lets a job find the writer's process, and see whether it is stopped. The job's search
+# path is added last: Arrow may be there, but the job's modules must not shadow those that Arrow
+# needs.
 _START = """
 import os, sys
 os.symlink("/proc/" + os.readlink("/proc/self"), sys.argv[2] + "/writer")
@@ -74,7 +75,7 @@ class WriterProcess:
         self._owner = os.getpid()
         self._warns = records == "this process"
         self.folder, lock, listener = _make_folder()
-        orders = {  # See `Orders` in writer/service.py.
+        options = {  # See `Options` in writer/server.py.
             "folder": self.folder,
             "path": str(trace),
             "main_path": str(main),
@@ -99,7 +100,7 @@ class WriterProcess:
                         "-P",
                         "-c",
                         code,
-                        json.dumps(orders),
+                        json.dumps(options),
                         self.folder,
                         *search_path,
                     ],
@@ -107,7 +108,8 @@ class WriterProcess:
                     stdout=subprocess.PIPE,
                     bufsize=0,
                     pass_fds=inherited,
-                    start_new_session=True,  # Out of reach of Ctrl-C, and of a launcher's kill.
+                    # Neither Ctrl-C nor a launcher's kill then reaches the writer.
+                    start_new_session=True,
                     env=_environment_without_gpuheap(),
                 )
                 if detaches:
@@ -123,7 +125,7 @@ class WriterProcess:
             raise Error("The process that writes the trace did not start. It has said why above.")
 
     def abandon(self) -> None:
-        """For a job that never began, so that no empty trace takes the place of an earlier one."""
+        """Stop for a job that never began, so that no empty trace replaces an earlier one."""
         self._process.kill()
         if self._made is not None:
             self._made.unlink(missing_ok=True)
@@ -134,7 +136,8 @@ class WriterProcess:
             return
         said = self._ask_to_finish()
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.failed = not said.endswith(b"}\n")  # Its status is lost where SIGCHLD is ignored.
+        # The last reply decides, since the writer's exit status is lost where SIGCHLD is ignored.
+        self.failed = not said.endswith(b"}\n")
         problems = [WRITER_FAILED]
         if not self.failed:
             outcome = json.loads(said.splitlines()[-1])
@@ -143,21 +146,21 @@ class WriterProcess:
             warnings.warn(problem, RuntimeWarning, stacklevel=5)
 
     def _ask_to_finish(self) -> bytes:
-        orders, news = self._process.stdin, self._process.stdout
-        assert orders is not None
-        assert news is not None
-        # A word, since forked children may hold the pipe open.
-        with orders, contextlib.suppress(BrokenPipeError):
-            orders.write(b"finish\n")
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests is not None
+        assert replies is not None
+        # Closing the pipe would not do, since forked children may hold it open.
+        with requests, contextlib.suppress(BrokenPipeError):
+            requests.write(b"finish\n")
         said, poller = b"", select.poll()
-        poller.register(news)
-        with news:
+        poller.register(replies)
+        with replies:
             while not said.endswith(b"}\n"):
                 if not poller.poll(_MILLISECONDS_BETWEEN_WAKINGS):
                     # A writer that somebody has stopped would never answer.
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(self._process.pid, signal.SIGCONT)
-                elif more := news.read(2**16):
+                elif more := replies.read(2**16):
                     said += more
                 else:
                     break
@@ -172,7 +175,7 @@ class WriterProcess:
 
 
 def _make_folder() -> tuple[str, int, _socket.socket]:
-    """Return it, a lock by which a job can tell whether the writer lives, and the socket in it."""
+    """Return the folder, a lock that shows a job that the writer lives, and the socket."""
     try:
         with contextlib.ExitStack() as on_failure:
             folder = tempfile.mkdtemp(prefix="gpuheap-recording-")
@@ -209,7 +212,10 @@ def _path_for_this_rank(trace: Path) -> Path:
 
 
 def _claim(trace: Path) -> BinaryIO:
-    """Find out now, before a job of days, and without harm to a trace that is being written."""
+    """Open and lock the trace, so that a wrong path fails before a long job and not after it.
+
+    The file is not truncated, since another recording may be writing it.
+    """
     try:
         file = trace.open("ab")
     except OSError as error:

@@ -1,1 +1,1 @@
-"""Ways to show what the analysis found. One module a format."""
+"""Shows what the analysis found, with one module for each format."""

@@ -8,7 +8,9 @@ from gpuheap._analysis.findings import Finding
 
 _LONGEST_SOURCE = 80
 _LONGEST_KERNEL = 200
-_MOST_ADVICE = 3  # Of one variety. Every model's weights are live at the end.
+# The most pieces of advice of one variety. There are often many, since every model's weights are
+# live at the end.
+_MOST_ADVICE = 3
 
 
 def finding_lines(findings: list[Finding], top: int) -> Iterator[str]:
@@ -44,7 +46,7 @@ def _in_kernel(name: str | None) -> str:
 
 
 def place(site: Site) -> str:
-    """Relative to the working folder where it lies below it, which a terminal can still link."""
+    """Return `file:line`, relative to the working folder if the file lies below that."""
     try:
         return f"{Path(site.file).relative_to(Path.cwd())}:{site.line}"
     except (ValueError, OSError):

@@ -24,7 +24,7 @@ def _process(process: Process) -> dict[str, object]:
         "peak_live_bytes": process.peak_live_bytes,
         "peak_held_bytes": process.peak_held_bytes,
         "would_hold_bytes": process.would_hold_bytes,
-        "turns": process.turns,
+        "turns": process.steps,
         "peak": _moment(process.peak),
         "at": process.chosen and _moment(process.chosen),
         "out_of_memory": [

@@ -26,7 +26,7 @@ def seconds(time_ns: int) -> str:
 
 
 def command_of(process: Process) -> str:
-    """Without the interpreter's folder, which is long and the same for every job."""
+    """Return the command without the interpreter's folder, which is long and says little."""
     words = process.header.command
     return shlex.join([Path(words[0]).name, *words[1:]]) if words else ""
 

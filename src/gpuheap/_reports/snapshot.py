@@ -64,7 +64,8 @@ class _Exporter:
                     "size": int(blocks.nbytes[block]),
                     "stream": int(blocks.stream[block]),
                     "time_us": self._microseconds(int(changes.time_ns[position])),
-                    # The viewer tells of a block from before its first entry by its free.
+                    # The viewer knows a block that is older than the first entry only by its free,
+                    # so that entry gets the stack of the allocation.
                     "frames": self._frames(
                         int(stack if blocks.born[block] > start else blocks.stack[block])
                     ),
@@ -117,7 +118,7 @@ class _Exporter:
         return int(self._history.header.started * 1e6) + time_ns // 1000
 
     def _frames_of(self, stack: int) -> list[Entry]:
-        return [self._frame(step) for step in reversed(self._history.stacks.path(stack))]
+        return [self._frame(ancestor) for ancestor in reversed(self._history.stacks.path(stack))]
 
     def _frame_of(self, stack: int) -> Entry:
         call = self._history.stacks.calls[stack]

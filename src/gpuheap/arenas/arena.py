@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from gpuheap import _core
 from gpuheap._base.sizes import Size, format_size, parse_size
+from gpuheap.arenas.exposed_blocks import ExposedBlock
 from gpuheap.arenas.gate import Gate
-from gpuheap.arenas.loans import Loan
 from gpuheap.arenas.pages import Pages
 from gpuheap.arenas.service import Service
 from gpuheap.errors import Error, InvalidArgumentError, OutOfMemoryError
@@ -40,7 +40,7 @@ class Arena:
 
     def __init__(self, heap: _core.Heap, size: Size, *, max_size: Size | None = None) -> None:
         self._heap = heap
-        self._loans: weakref.WeakValueDictionary[int, Loan] = weakref.WeakValueDictionary()
+        self._exposed = weakref.WeakValueDictionary[int, ExposedBlock]()
         self._reported = 0, 0  # The double and invalid frees that `check` has raised.
         pages = Pages(heap, *self._read_sizes(size, max_size))
         try:
@@ -48,9 +48,9 @@ class Arena:
             self._service = Service(heap, pages.handle)
             self._gate = Gate(heap, pages, self._service.free)
         finally:
-            del pages  # A traceback would keep them.
+            del pages  # A traceback would keep the pages, and so their memory.
         try:
-            with self._gate.first_turn():
+            with self._gate.first_access():
                 self._empty_all()
         except BaseException:
             self._gate.close()
@@ -73,7 +73,7 @@ class Arena:
     def malloc(self, nbytes: Size) -> int:
         """Allocate as a kernel would, and return the pointer."""
         nbytes = parse_size(nbytes)
-        with self._gate.turn():
+        with self._gate.access():
             ptr = self._service.malloc(nbytes)
         if nbytes and not ptr:
             stats = self.stats()
@@ -90,7 +90,7 @@ class Arena:
         On a closed arena this does nothing, so it is safe in `__del__`.
         """
         wanted = [ptr for ptr in _to_pointers(pointers) if ptr]
-        with self._gate.turn_if_possible() as idle:
+        with self._gate.access_if_possible() as idle:
             if self.closed:
                 return
             if idle:
@@ -99,8 +99,8 @@ class Arena:
                 self._require_inside(ptr)
                 if times > 1:
                     raise InvalidArgumentError(f"The block at {ptr:#x} is named {times} times.")
-            unlent = [ptr for ptr in wanted if not self._free_with_loan(ptr)]
-            (self._service.free if idle else self._gate.queue_frees)(unlent)
+            unexposed = [ptr for ptr in wanted if not self._free_if_exposed(ptr)]
+            (self._service.free if idle else self._gate.queue_frees)(unexposed)
 
     def buffer(self, ptr: SupportsIndex, *, own: bool = False) -> _core.Buffer:
         """Return a block as a buffer of exactly the bytes that were asked for.
@@ -108,38 +108,40 @@ class Arena:
         With `own=True`, the block is freed once its buffers and views are freed or collected.
         """
         address = _to_pointer(ptr)
-        with self._gate.turn():
+        with self._gate.access():
             [nbytes] = self._measure([address])
-            loan = self._loans.get(address)
-            if loan is None:
-                loan = self._loans[address] = Loan(address, self._gate.held_pages)
+            block = self._exposed.get(address)
+            if block is None:
+                block = self._exposed[address] = ExposedBlock(address, self._gate.held_pages)
             if own:
-                loan.end_with(self._gate.free_soon)
-            buffer = loan.lend(self._heap, nbytes)
-            if self.closed:  # By the collector or a stream's function, which missed this buffer.
-                loan.recall()
+                block.free_when_dropped(self._gate.free_soon)
+            buffer = block.make_buffer(self._heap, nbytes)
+            # The collector or a stream's function has closed the arena meanwhile, before this
+            # buffer existed.
+            if self.closed:
+                block.invalidate()
             return buffer
 
     def stats(self) -> ArenaStats:
-        with self._gate.turn():
+        with self._gate.access():
             census, counters = self._service.census(), self._service.counters()
             live = int(census.nbytes.sum()), int(census.blocks.sum())
             return ArenaStats(*live, self._gate.held_pages.held_bytes, *counters[:3])
 
     def blocks(self) -> NDArray[np.void]:
         """Return the live blocks by address: an array with the fields `ptr` and `nbytes`."""
-        with self._gate.turn():
+        with self._gate.access():
             return self._service.blocks()
 
     def check(self) -> None:
         """Raise if kernels have freed what was no live block since the last check."""
-        with self._gate.turn():
+        with self._gate.access():
             if complaint := self._take_complaint():
                 raise InvalidArgumentError(complaint)
 
     def validate(self) -> None:
         """Raise `gpuheap.Error` if any inner invariant is broken."""
-        with self._gate.turn():
+        with self._gate.access():
             if damage := self._service.first_damage():
                 slab, fault = damage
                 address = self._gate.held_pages.first_slab + slab * _core.SLAB_BYTES
@@ -148,7 +150,7 @@ class Arena:
     def grow(self, nbytes: Size) -> None:
         """Add room for `nbytes` more. Blocks and the handle stay where they are."""
         nbytes = parse_size(nbytes)
-        with self._gate.turn():
+        with self._gate.access():
             pages = self._gate.held_pages
             self._service.lay_out(offered=list(map(pages.slabs_of, pages.add(nbytes))), withheld=[])
 
@@ -157,9 +159,9 @@ class Arena:
 
         Kernels have only what is left, until the arena grows again.
         """
-        with self._gate.turn():
+        with self._gate.access():
             pages, in_use = self._gate.held_pages, self._service.census().in_use
-            kept = {0}.union(*(pages.pages_under(x.ptr, x.reach) for x in self._loans.values()))
+            kept = {0}.union(*(pages.pages_under(x.ptr, x.reach) for x in self._exposed.values()))
             idle = [
                 page
                 for page in pages.slab_pages()
@@ -172,11 +174,11 @@ class Arena:
 
     def reset(self) -> None:
         """Free all blocks at once, and zero the counts of failed calls."""
-        with self._gate.turn():
-            if lent := list(self._loans):
+        with self._gate.access():
+            if exposed := list(self._exposed):
                 raise InvalidArgumentError(
-                    f"The arena cannot be reset while blocks have buffers or views: {len(lent)} "
-                    f"do, such as the one at {lent[0]:#x}. Free or drop them first."
+                    f"The arena cannot be reset while blocks have buffers or views: {len(exposed)} "
+                    f"do, such as the one at {exposed[0]:#x}. Free or drop them first."
                 )
             complaint = self._take_complaint()
             self._empty_all()
@@ -186,11 +188,11 @@ class Arena:
         """Give all memory back to the heap, once no view is left, and invalidate the buffers."""
         if self.closed:
             return
-        with self._gate.turn_if_possible() as idle:
+        with self._gate.access_if_possible() as idle:
             complaint = self._take_complaint() if idle else None
             self._gate.close()
-            for loan in list(self._loans.values()):
-                loan.recall()
+            for block in list(self._exposed.values()):
+                block.invalidate()
         _warn_of(complaint)
 
     def __enter__(self) -> Self:
@@ -229,17 +231,17 @@ class Arena:
         self._gate.forget_frees()
         self._reported = 0, 0
 
-    def _free_with_loan(self, ptr: int) -> bool:
-        loan = self._loans.get(ptr)
-        if loan is not None:
-            loan.end_with(self._gate.free_soon)
-            loan.recall()
-        return loan is not None
+    def _free_if_exposed(self, ptr: int) -> bool:
+        block = self._exposed.get(ptr)
+        if block is not None:
+            block.free_when_dropped(self._gate.free_soon)
+            block.invalidate()
+        return block is not None
 
     def _measure(self, pointers: list[int]) -> list[int]:
         sizes = self._service.measure(pointers)
         for ptr, nbytes in zip(pointers, sizes, strict=True):
-            if nbytes == 0 or getattr(self._loans.get(ptr), "recalled", False):
+            if nbytes == 0 or getattr(self._exposed.get(ptr), "invalidated", False):
                 self._require_inside(ptr)
                 raise InvalidArgumentError(
                     f"No live block of the arena starts at {ptr:#x}. It was freed, or the pointer "

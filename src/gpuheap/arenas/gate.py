@@ -15,7 +15,7 @@ _LATE_ROUNDS = 2
 
 
 class Gate:
-    """Gives calls their turns, and queues the frees that come when there can be none."""
+    """Grants calls access one at a time, and queues the frees that come when it cannot."""
 
     def __init__(
         self, heap: _core.Heap, pages: Pages, free_blocks: Callable[[list[int]], None]
@@ -24,7 +24,8 @@ class Gate:
         self._driver = _core.open_driver(heap.driver, heap.device)
         self._free_blocks = free_blocks
         self._open: Pages | None = pages
-        # For the length of a turn. It is no local, since a traceback would keep that.
+        # This keeps the memory mapped during an access. It is not a local variable, since a
+        # traceback would keep that alive.
         self._hold: tuple[Pages, _core.Claim] | None = None
         self._lock = threading.RLock()
         self._busy = False  # The collector can call `free` in the middle of any other call.
@@ -38,14 +39,14 @@ class Gate:
 
     @property
     def open_pages(self) -> Pages:
-        """For what needs no turn."""
+        """The pages, for a use that does not touch their memory and so needs no access."""
         if self.closed or (pages := self._open) is None:
             raise self._closed_error()
         return pages
 
     @property
     def held_pages(self) -> Pages:
-        """Within a turn. They stay mapped until it ends, even if the arena or its heap closes."""
+        """The pages, during an access. They stay mapped to its end, even if the heap closes."""
         assert self._hold is not None
         return self._hold[0]
 
@@ -53,16 +54,16 @@ class Gate:
         self._open = None
 
     @contextlib.contextmanager
-    def first_turn(self) -> Iterator[None]:
-        """A turn without the wait, for an arena that no kernel knows yet."""
+    def first_access(self) -> Iterator[None]:
+        """Grant access without waiting for the device, since no kernel knows a new arena yet."""
         with self._exclusive() as granted:
             if not granted:
                 raise self._closed_error()
             yield
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        with self.turn_if_possible() as granted:
+    def access(self) -> Iterator[None]:
+        with self.access_if_possible() as granted:
             if not granted and self.closed:
                 raise self._closed_error()
             if not granted:
@@ -73,7 +74,7 @@ class Gate:
             yield
 
     @contextlib.contextmanager
-    def turn_if_possible(self) -> Iterator[bool]:
+    def access_if_possible(self) -> Iterator[bool]:
         with self._after_device() as granted:
             yield granted
         if granted:
@@ -100,7 +101,7 @@ class Gate:
 
     @contextlib.contextmanager
     def _after_device(self) -> Iterator[bool]:
-        """Wait for the device, take the turn, and carry out the frees queued before the wait."""
+        """Wait for the device, gain access, and carry out the frees queued before the wait."""
         began = next(self._serials)
         if self.closed or not _core.wait_for_device(self._driver):
             yield False
@@ -128,7 +129,8 @@ class Gate:
                     self._hold = None
                     self._busy = False
         finally:
-            ended.clear()  # Outside the lock, since giving memory back waits for the device.
+            # The hold is dropped outside the lock, since giving memory back waits for the device.
+            ended.clear()
 
     def _take_hold(self) -> bool:
         try:

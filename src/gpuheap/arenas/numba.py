@@ -57,6 +57,6 @@ def _count_as_argument(name: str, arguments: Any, aliases: Any, of_arguments: se
     of_arguments.add(name)
 
 
-# Numba drops the stores to an array that a kernel does not read again, unless it is an argument.
-# That is also why its own `carray` will not do.
+# Numba drops the stores to an array that a kernel does not read again, unless the array is an
+# argument. So the result of `array_at` is declared to be one. Numba's own `carray` lacks that.
 alias_func_extensions["array_at", __name__] = _count_as_argument

@@ -80,7 +80,7 @@ class Pages:
         return range(offset // PAGE_BYTES, divide_up(offset + nbytes, PAGE_BYTES))
 
     def add(self, nbytes: int) -> list[int]:
-        """Commit the lowest pages that lack memory, and their records. Return the former."""
+        """Commit the lowest pages that lack memory, and their records. Return the slabs' pages."""
         count = divide_up(nbytes, PAGE_BYTES)
         self._require_room(count)
         if count == 0:
@@ -106,7 +106,7 @@ class Pages:
             )
 
     def _commit(self, pages: Iterable[int]) -> None:
-        """All or none."""
+        """Give memory to all of the pages or, on an error, to none."""
         with contextlib.ExitStack() as undo:
             for stretch in _stretches(pages):
                 undo.callback(self.release, stretch)

@@ -1,4 +1,4 @@
-"""Asking an arena things, through `gpuheap/device/service.cuh`, which says what each word means."""
+"""The host's requests to an arena. `gpuheap/device/service.cuh` defines their encoding."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Counters(NamedTuple):
 
 
 class Census(NamedTuple):
-    """An entry a slab."""
+    """Each array has one entry for each slab."""
 
     in_use: NDArray[np.int64]
     blocks: NDArray[np.int64]
@@ -29,7 +29,7 @@ class Census(NamedTuple):
 
 
 class Service:
-    """Each call returns when it is done. The caller keeps other calls away."""
+    """Each call returns when its request is done. The caller must not make two at once."""
 
     def __init__(self, heap: _core.Heap, handle: int) -> None:
         self._handle = handle

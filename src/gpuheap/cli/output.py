@@ -12,7 +12,7 @@ from gpuheap.errors import Error
 
 
 class Output:
-    """Make it before the work, and after the command's other files are claimed."""
+    """Make this before the work starts, and after the command's other files are claimed."""
 
     def __init__(self, json_path: str | None, outputs: Outputs) -> None:
         self._json_file = None

@@ -61,7 +61,7 @@ def report(paths: list[Path], targets: Targets, at_ns: int | None, top: int) -> 
 
 
 def write_page_of_check(paths: list[Path], html: OutputFile, verdict: Verdict) -> None:
-    """The report of the run, with the checker's findings among its own."""
+    """Write the report of the run, with the checker's findings among its own."""
     files = _Files(html, snapshot=None)
     examined = {str(path): _examine(path, files, None, len(paths)) for path in paths}
     if not examined:

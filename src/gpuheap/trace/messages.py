@@ -15,7 +15,8 @@ import pyarrow
 from gpuheap._base.sizes import format_size
 from gpuheap.trace.files import STREAM_MAGIC
 
-LARGEST_BATCH = 128 << 20  # With its dictionaries, packed or unpacked. Ours have about 5 MiB.
+# The limit counts a batch's dictionaries too, packed or unpacked. Ours have about 5 MiB.
+LARGEST_BATCH = 128 << 20
 ARROW_FAILURES = (pyarrow.ArrowException, OSError, MemoryError, ValueError, struct.error)
 
 _FEWEST_BYTES_A_ROW = 64

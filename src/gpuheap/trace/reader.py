@@ -9,8 +9,8 @@ from typing import NamedTuple
 from gpuheap.trace import event_table, lifetime_table
 from gpuheap.trace.events import Event, TraceError
 from gpuheap.trace.files import is_recording, open_file, share_read
+from gpuheap.trace.lines import read_lines
 from gpuheap.trace.table import find_header, read_rows
-from gpuheap.trace.text import read_lines
 
 
 class Trace(NamedTuple):

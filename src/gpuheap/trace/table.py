@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpuheap.trace.events import TraceError
-from gpuheap.trace.text import LONGEST_LINE
+from gpuheap.trace.lines import LONGEST_LINE
 
 LAST_HEADER_LINE = 100
 # The most blank rows and comments between two rows of data. A spreadsheet may save all of its

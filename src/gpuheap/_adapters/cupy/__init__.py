@@ -48,13 +48,12 @@ def _take_over(earlier: cupy.cuda.MemoryPool, pool: cupy.cuda.MemoryPool) -> Non
                 pool.set_limit(earlier.get_limit())
             if earlier.used_bytes() > 0:
                 devices.open_heap(device).on_pressure(lambda _: earlier.free_all_blocks())
-                _adapters.warn(
-                    "gpuheap was installed after CuPy had allocated on the GPU. Those arrays stay "
-                    "in CuPy's own pool, and only later ones use the heap. Call gpuheap.install() "
-                    "first, or use `gpuheap run`."
+                _adapters.warn_installed_after(
+                    "CuPy had allocated on the GPU. Those arrays stay in CuPy's own pool, and only "
+                    "later ones use the heap."
                 )
 
 
 def _report_replacement(ours: object) -> None:
     if cupy.cuda.get_allocator() != ours:
-        _adapters.warn_at_exit("The program gave CuPy another allocator in place of gpuheap.")
+        _adapters.warn_replaced("CuPy")

@@ -23,7 +23,7 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._allocator = _core.CuPyAllocator(Hooks(self))
-        self.malloc = self._allocator.malloc  # Not a method, which would put Python on the path.
+        self.malloc = self._allocator.malloc  # A method here would run Python on every allocation.
         memory_hooks.when_first_used(self._allocator.watch)
 
     def used_bytes(self) -> int:
@@ -49,7 +49,9 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
         if stream is None:
             _core.LibraryHeap(heap, "cupy").empty_cache()
         else:
-            heap.trim()  # It keeps what graphs may name, as CuPy would for the other streams.
+            # Unlike `empty_cache`, this keeps the memory that graphs may still use, as CuPy would
+            # for the other streams.
+            heap.trim()
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
@@ -90,6 +92,6 @@ def _current_device() -> int:
 
 def _drop_fft_plans(device: int) -> None:
     if drivers.open_device("cuda", device).has_graphs():
-        return  # A captured transform names its plan's tables, and CuPy would keep the plan.
+        return  # A captured FFT refers to its plan's tables, so the plans must stay.
     with cupy.cuda.Device(device):
         cupy.fft.config.get_plan_cache().clear()

@@ -10,7 +10,10 @@ _UNIT = 512
 
 
 def when_first_used(action: Callable[[], None]) -> None:
-    """Most programs use no hook, and asking at each allocation would cost them a tenth more."""
+    """Call `action` when a hook is first used.
+
+    Most programs use no hook, and looking for one would make each allocation a tenth slower.
+    """
     enter = memory_hook.MemoryHook.__enter__
 
     def __enter__(hook: Any) -> Any:
@@ -29,11 +32,11 @@ def malloc(allocate: Callable[[int], Any], size: int) -> Any:
     result = {"mem_ptr": 0, "pmem_id": 0}
     _tell("malloc_preprocess", **request)
     try:
-        watched = _WatchedMemory(allocate(size).mem)
-        result = {"mem_ptr": watched.ptr, "pmem_id": id(watched)}
+        hooked = _HookedMemory(allocate(size).mem)
+        result = {"mem_ptr": hooked.ptr, "pmem_id": id(hooked)}
     finally:
         _tell("malloc_postprocess", **request, **result)
-    return memory.MemoryPointer(watched, 0)
+    return memory.MemoryPointer(hooked, 0)
 
 
 def _tell(event: str, **details: int) -> None:
@@ -41,7 +44,7 @@ def _tell(event: str, **details: int) -> None:
         getattr(hook, event)(**details)
 
 
-class _WatchedMemory(memory.BaseMemory):  # type: ignore[misc]
+class _HookedMemory(memory.BaseMemory):  # type: ignore[misc]
     def __init__(self, block: Any) -> None:
         self.ptr, self.size, self.device_id = block.ptr, block.size, block.device_id
         self._block = block

@@ -8,11 +8,12 @@ from cupy.cuda import memory
 from gpuheap import _core
 from gpuheap._memory.heaps import Heap
 
-_lock = threading.RLock()  # Or two threads could both take the last of the room.
+# Without the lock, two threads could both take the last room under the limit.
+_lock = threading.RLock()
 
 
 def malloc(pool: Any, heap: Heap, size: int) -> Any:
-    """`pool` is a `MemoryPool`, whose overridden methods are passed by."""
+    """Allocate with the methods of CuPy's `MemoryPool`, not with those that `pool` overrides."""
     with _lock:
         try:
             return _malloc_within_limit(pool, heap, size)

@@ -23,7 +23,7 @@ class PinnedHeapPool(pinned_memory.PinnedMemoryPool):  # type: ignore[misc]
         self.malloc = self._allocator.malloc
 
     def free_all_blocks(self) -> None:
-        super().free_all_blocks()  # It lets go of the sources of finished transfers.
+        super().free_all_blocks()  # The base class releases the sources of finished transfers.
         self._allocator.trim()
 
     def n_free_blocks(self) -> int:

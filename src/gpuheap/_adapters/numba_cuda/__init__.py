@@ -13,7 +13,7 @@ from gpuheap.errors import Error
 @functools.cache
 def attach() -> None:
     if not hasattr(cuda.cudadrv.driver, "set_memory_manager") or not devices.expect_gpu():
-        return  # The first is so in Numba's simulator.
+        return  # Numba's simulator has no `set_memory_manager`.
     if getattr(cuda, "implementation", None) != "NVIDIA":
         raise Error("Its built-in CUDA target is no longer developed. Install numba-cuda.")
 
@@ -38,4 +38,4 @@ def attach() -> None:
     @atexit.register
     def report_replacement() -> None:
         if driver._memory_manager is not manager.HeapManager:
-            _adapters.warn_at_exit("The program gave Numba another allocator in place of gpuheap.")
+            _adapters.warn_replaced("Numba")

@@ -1,7 +1,8 @@
-"""What Numba's own manager does as arrays die, and programs lean on.
+"""Imitates how Numba's own manager frees arrays, since programs depend on its side effects.
 
-It frees in batches, through cuMemFree. That waits for the device, so a loop cannot run far ahead
-and fill it with dead arrays. It also returns the memory, for JAX or another process to take.
+That manager frees in batches, through cuMemFree. The call waits for the device, so a loop cannot
+run far ahead and fill the device with dead arrays. It also returns the memory, for JAX or another
+process to take.
 """
 
 import contextlib
@@ -47,7 +48,7 @@ class FreeBatches:
             self._in_batch = 0
             if self._deferred > 0:
                 queue.clear()
-            with contextlib.suppress(Error):  # The next allocation raises it.
+            with contextlib.suppress(Error):  # The next allocation raises the same error.
                 self._blocks.hold_back_frees()
 
     def _free_deferred(self, address: int) -> None:

@@ -17,7 +17,8 @@ from gpuheap._memory import sharing
 from gpuheap._memory.heaps import Heap
 from gpuheap_receiver import HANDLE_PREFIX, prepare_numba_in_children
 
-# A Numba that cannot open a ticket finds no device of such an identity, and quotes it in its error.
+# This entry is added to the identity of the source device. A Numba without gpuheap then finds no
+# such device, and quotes the identity in its error, so the user sees the advice.
 _ADVICE = {"advice": "This array is on gpuheap. Call gpuheap.install() before opening it."}
 
 

@@ -22,9 +22,10 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
     @functools.cached_property
     def _heap(self) -> Heap:
-        device = self.context.device  # A bare `CUdevice`, in a context that another library made.
+        # In a context that another library made, this is a bare `CUdevice` with no `id`.
+        device = self.context.device
         heap = devices.open_heap(int(getattr(device, "id", device)))
-        # Managed memory waits there for a batch to fill.
+        # Freed managed memory waits in Numba's queue until a batch is full.
         heap.on_pressure(lambda _: self.deallocations.clear())
         return heap
 
@@ -92,7 +93,10 @@ _numba_memory_manager = HeapManager  # What Numba looks for in the module that i
 
 
 def answer_for_extents() -> None:
-    """The driver would give those of a whole page, and a fill of that wipes other blocks."""
+    """Make Numba's `device_extents` return the bounds of a block.
+
+    The driver would return those of a whole page, and a fill of that range wipes other blocks.
+    """
 
     @functools.wraps(_extents_by_driver)
     def device_extents(devmem: Any) -> Any:
@@ -114,7 +118,6 @@ def take_over(context: Any) -> None:
     context.memory_manager = manager = HeapManager(context=context)
     manager.allocations, manager.deallocations = earlier.allocations, earlier.deallocations
     if earlier.allocations:
-        _adapters.warn(
-            "gpuheap was installed after Numba had allocated on the GPU. Only later arrays use "
-            "the heap. Call gpuheap.install() first, or use `gpuheap run`."
+        _adapters.warn_installed_after(
+            "Numba had allocated on the GPU. Only later arrays use the heap."
         )

@@ -25,7 +25,7 @@ def attach() -> None:
     try:
         bridge = _load_bridge()
     except Error:
-        captures.watch_pytorch()
+        captures.hook_pytorch()
         raise
     _choose_paging_at_start()
     observing = settings.observing()
@@ -48,10 +48,9 @@ def attach() -> None:
     if torch.cuda.is_initialized() and any(
         map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
     ):
-        _adapters.warn(
-            "gpuheap was installed after PyTorch had allocated on the GPU. Those tensors stay in "
-            "PyTorch's own pool, and only later ones use the heap. Call gpuheap.install() first, "
-            "or use `gpuheap run`."
+        _adapters.warn_installed_after(
+            "PyTorch had allocated on the GPU. Those tensors stay in PyTorch's own pool, and only "
+            "later ones use the heap."
         )
 
 
@@ -158,4 +157,4 @@ def _is_set(variable: str) -> bool:
 
 def _report_replacement(bridge: ctypes.CDLL) -> None:
     if not bridge.gpuheap_bridge_is_current():
-        _adapters.warn_at_exit("The program gave PyTorch another allocator in place of gpuheap.")
+        _adapters.warn_replaced("PyTorch")

@@ -27,7 +27,7 @@ _has_bridge = False
 
 
 def enable() -> None:
-    """For a process whose PyTorch is on the heap."""
+    """Enable sending and receiving in a process whose PyTorch is on the heap."""
     global _has_bridge
     _has_bridge = True
     prepare_torch()  # The program may have switched PyTorch's entry points off.
@@ -47,7 +47,8 @@ def _wrap_sending() -> None:
         device, handle, *rest = share(storage)
         if handle == HANDLE_PREFIX:
             ticket = sharing.offer(heaps.heap(device, driver="cuda"), storage.data_ptr())
-            # Packed it would have 64 bytes, and a PyTorch without gpuheap would hand it to CUDA.
+            # A packed ticket has 64 bytes, so a PyTorch without gpuheap would take it for a handle
+            # of CUDA's. As JSON it is longer.
             handle += json.dumps(ticket).encode()
         return device, handle, *rest
 
@@ -73,7 +74,8 @@ def open_storage(
         ) from error
     _wrap_sending()
     if not _has_bridge:
-        peers.open_device(device)  # Only the bridge hears when PyTorch enables peer access.
+        # Without the bridge, nothing tells us when PyTorch enables peer access.
+        peers.open_device(device)
     wait = functools.partial(torch.cuda.synchronize, device)
     block = sharing.SharedBlock(ticket, drivers.open_device("cuda", device), wait)
     memory = _ReceivedMemory(device, block, nbytes, (counter_file, counter_index))
@@ -100,13 +102,14 @@ class _ReceivedMemory:
         }
         _received[block.ptr] += 1
 
-    # Not weakref.finalize, which would also run at exit, while the tensor may still be in use.
+    # `weakref.finalize` would also run at exit, while the tensor may still be in use.
     def __del__(self) -> None:
         if os.getpid() != self._opener:
             return
-        # PyTorch waits for the current stream. With the last tensor of a segment it also closes
-        # CUDA's handle, and programs may lean on that to wait for the other streams. A large
-        # tensor may have had a segment to itself, and the last on a page waits as it is unmapped.
+        # PyTorch waits for the current stream when it drops a received tensor. With the last tensor
+        # of a segment it also closes CUDA's handle, which waits for all streams, and programs may
+        # depend on that. A large tensor may have had a segment to itself, so it waits for the
+        # device here. Small ones do so when the last on their page goes.
         if self._nbytes > _LARGEST_SMALL_TENSOR:
             torch.cuda.synchronize(self._device)
         else:

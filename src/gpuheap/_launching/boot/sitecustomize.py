@@ -43,7 +43,10 @@ def _note(text: str) -> None:
 
 
 def _forget_what_the_program_shadows(loaded_before: "set[str]") -> None:
-    """Let the program import its own `keyword.py`, say. gpuheap keeps the one that it has."""
+    """Let the program import its own module where gpuheap has loaded one of the same name.
+
+    An example is a `keyword.py` beside the script. gpuheap goes on using the module that it has.
+    """
     from importlib.machinery import PathFinder
 
     # Once this file has run, Python puts one of these at the start of `sys.path`.

@@ -13,7 +13,7 @@ from gpuheap._recording.writer.ring import Ring
 
 _NAME = r"(?P<host>.*?)(?:-rank(?P<rank>\d+))?-pid(?P<pid>\d+)-parent(?P<parent>\d+)"
 _LONGEST_NAME = 256
-_MOST_LINKS = 4  # Each takes a descriptor until its process has spoken.
+_MOST_LINKS = 4  # Each connection takes a descriptor until its process has sent its ring.
 
 
 class Arrival(NamedTuple):
@@ -21,7 +21,7 @@ class Arrival(NamedTuple):
     rank: int | None
     pid: int
     parent_pid: int
-    ring: Ring | str  # Or why there is none.
+    ring: Ring | str  # A text says why the process has no ring.
 
 
 class Arrivals:
@@ -32,7 +32,7 @@ class Arrivals:
         listener.setblocking(False)
 
     def take(self) -> Iterator[Arrival]:
-        """Yield those who have come since the last time, and wait for nobody."""
+        """Yield the processes that have joined since the last call, without waiting for any."""
         for name, ring in self._rings_and_excuses():
             if parts := re.fullmatch(_NAME, name, re.DOTALL):
                 rank = None if parts["rank"] is None else int(parts["rank"])
@@ -58,7 +58,7 @@ class Arrivals:
 
 
 def _receive(link: socket.socket) -> tuple[str, Ring | str]:
-    """The name is empty if the process died before it spoke."""
+    """Return a process's name and its ring. The name is empty if it died before it sent them."""
     files = array.array("i")
     # `socket.recv_fds` drops its flags.
     text, control, _, _ = link.recvmsg(

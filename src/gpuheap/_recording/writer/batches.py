@@ -41,7 +41,7 @@ class Batcher:
         self.stacks = Stacks()
 
     def batches(self, rows: Rows) -> Iterator[pyarrow.RecordBatch]:
-        """They have no `frame` rows, and their stacks have the numbers of `stacks`."""
+        """Yield batches with no `frame` rows, whose stacks are numbered as in `self.stacks`."""
         for part in numpy.split(rows, numpy.flatnonzero(rows["op"] == FORGET_TEXTS)):
             if len(part) > 0 and part["op"][0] == FORGET_TEXTS:
                 self._ring_texts = [""]

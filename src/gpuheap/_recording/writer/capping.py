@@ -1,4 +1,4 @@
-"""Dropping the start of a trace, but for what the rest of it needs."""
+"""Drops the start of a trace, except for the rows that the rest of the trace needs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +11,8 @@ from gpuheap._recording.writer.columns import ROWS_A_BATCH, numbers_of, op_colum
 from gpuheap.trace.schema import Header, Op
 
 
-class Start:
-    """Of the rows so far: the heaps, what each holds, the blocks still live, and the end."""
+class DroppedStart:
+    """Keeps from the dropped rows the heaps, what each holds, the live blocks, and the end."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -76,7 +76,7 @@ class Start:
 
 
 def _combined(batches: list[pyarrow.RecordBatch]) -> Iterator[pyarrow.RecordBatch]:
-    """In large batches, whose dictionaries have only the texts that still occur."""
+    """Join the rows into large batches, whose dictionaries have only the texts that still occur."""
     if not batches:
         return
     table = pyarrow.Table.from_batches(batches)

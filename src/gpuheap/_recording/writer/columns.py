@@ -32,7 +32,7 @@ class Texts:
 
 
 def numbers_of(batch: pyarrow.RecordBatch, column: str) -> NDArray[Any]:
-    """With 0 for a null."""
+    """Return a column as an array, with 0 for each null."""
     return numpy.asarray(batch[column].fill_null(0))
 
 
@@ -63,7 +63,7 @@ def masked(values: NDArray[Any], column: str, used: NDArray[numpy.bool_]) -> pya
 
 
 def text_column(numbers: NDArray[Any], texts: list[str]) -> pyarrow.DictionaryArray:
-    """With only the texts that occur, so that a batch stands alone and stays small."""
+    """The column's dictionary has only the texts that occur, so a batch is small and complete."""
     occurs = numpy.zeros(len(texts), bool)
     occurs[numbers] = True
     occurs[0] = False

@@ -1,4 +1,4 @@
-"""gpuheap/_recording/writer_process.py starts this, and is the other end of both pipes."""
+"""The writer's main loop. writer_process.py starts it, and holds the other ends of its pipes."""
 
 import contextlib
 import json
@@ -8,29 +8,30 @@ import shutil
 import signal
 import sys
 
-from gpuheap._recording.writer.service import Orders, Service, process_lives
+from gpuheap._recording.writer.server import Options, Server, process_lives
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def main() -> None:
-    # A scheduler warns all of a job's processes at once, and the end of the trace matters most.
+    # A scheduler signals all of a job's processes at once. The writer must outlast the job, since
+    # the end of the trace matters most.
     for warning in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(warning, signal.SIG_IGN)
-    orders = Orders(**json.loads(sys.argv[1]))
-    service = Service(orders)
+    options = Options(**json.loads(sys.argv[1]))
+    server = Server(options)
     _tell_starter("ready")
     asked_to_finish = False
-    while process_lives(orders.starter):
-        pause = 0 if service.serve() else _SECONDS_BETWEEN_LOOKS
+    while process_lives(options.starter):
+        pause = 0 if server.serve() else _SECONDS_BETWEEN_LOOKS
         if select.select([sys.stdin], [], [], pause)[0]:
             asked_to_finish = bool(os.read(0, 1))
             break
-    service.finish(on_request=asked_to_finish)
-    shutil.rmtree(orders.folder, ignore_errors=True)
-    _tell_starter({"written": service.written, "problems": service.problems})
+    server.finish(on_request=asked_to_finish)
+    shutil.rmtree(options.folder, ignore_errors=True)
+    _tell_starter({"written": server.written, "problems": server.problems})
 
 
 def _tell_starter(news: object) -> None:
-    with contextlib.suppress(BrokenPipeError):  # It was killed.
+    with contextlib.suppress(BrokenPipeError):  # The starter was killed.
         os.write(1, f"{json.dumps(news)}\n".encode())

@@ -28,7 +28,7 @@ Rows = NDArray[numpy.void]
 
 _CAUSE_AT, _COMMAND_AT, _HEADER_BYTES = 129, 192, 4096
 _GAVE_UP_AT = 128
-_WRITTEN, _READ, _REFUSED = 0, 8, 9  # In words.
+_WRITTEN, _READ, _REFUSED = 0, 8, 9  # These positions count 64-bit words.
 
 # Python's own `mmap` keeps a descriptor for each mapping, and a job may have hundreds of processes.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -49,7 +49,7 @@ class Ring:
         self._address = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, file, 0)
         if self._address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        # Through NumPy, which loads and stores each word whole.
+        # The memory is read through NumPy, which loads and stores each word whole.
         memory = memoryview((ctypes.c_ubyte * nbytes).from_address(self._address))
         self._bytes = numpy.frombuffer(memory, "u1")
         self._words = self._bytes[:_HEADER_BYTES].view("u8")

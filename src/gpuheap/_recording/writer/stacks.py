@@ -33,7 +33,7 @@ _LONGEST_SOURCE = 400
 
 
 class Stacks:
-    """Under the numbers that the process has given them, which rise from 1 without gaps."""
+    """Holds the stacks under the process's own numbers, which rise from 1 without gaps."""
 
     def __init__(self) -> None:
         self._stacks = numpy.zeros(1, _STACK)
@@ -51,7 +51,7 @@ class Stacks:
         self._stacks["parent"][stack], self._stacks["call"][stack] = parent, calls
         site, own_site = self._stacks["site"], self._calls["site"][calls]
         site[stack] = own_site
-        # In order, since the parent of a library's frame may be another of these.
+        # These go one by one, since the parent of a library's frame may be another such frame.
         in_library = own_site == 0
         for inner, outer in zip(stack[in_library], parent[in_library], strict=True):
             site[inner] = site[outer]
@@ -137,8 +137,8 @@ def _with_room_for(table: NDArray[Any], index: int) -> NDArray[Any]:
 
 
 def _source_of(file: str, line: int) -> str | None:
-    """The trace carries it, since the report may be read on another machine."""
-    # Not a pipe or a device, which a program can be read from, and whose input is not ours.
+    """Return the text of a line. The trace carries it, since it may be read on another machine."""
+    # A program may come from a pipe or a device, and reading that would take the job's input.
     try:
         if file.startswith(("/dev/", "/proc/")) or Path(file).is_fifo():
             return None

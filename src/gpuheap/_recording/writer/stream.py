@@ -36,7 +36,7 @@ class Stream:
                 self._flush()
 
     def read_back(self) -> Generator[tuple[pyarrow.RecordBatch, int], None, None]:
-        """Yield what `write` took, and takes meanwhile, each with the offset at which it ends."""
+        """Yield the events that are written, also meanwhile, each with the offset of its end."""
         with io.FileIO(f"/proc/self/fd/{self.file.fileno()}") as file:
             options = pyarrow.ipc.IpcReadOptions(use_threads=False)
             for batch in pyarrow.ipc.open_stream(file, options=options):
@@ -46,7 +46,7 @@ class Stream:
     def close(self, stopped: str | None) -> None:
         with self.file, contextlib.suppress(OSError):  # Readers do without the end marker.
             if stopped is not None and os.fstat(self.file.fileno()).st_size == self.size:
-                # Into the room that the header has kept for it, since the disk may have no other.
+                # The cause goes into room that the header has kept, since the disk may be full.
                 text = header_text(self.header._replace(stopped=stopped))
                 os.pwrite(self.file.fileno(), text, self._header_at)
             self._encoder.close()

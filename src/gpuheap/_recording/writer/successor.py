@@ -49,9 +49,9 @@ class Successor:
             self._path.unlink(missing_ok=True)
 
     def _pass_for_original(self, path: Path) -> bool:
-        """Take its owner, group, access lists and mode, as they are now.
+        """Copy the original's owner, group, access lists and mode, so that a rename loses none.
 
-        No other file can stand in for one that has a second name, or that was moved away.
+        Return False if the original has a second name, or was moved away.
         """
         original = os.fstat(self._original.fileno())
         if original.st_nlink != 1 or not os.path.samestat(original, self._target.lstat()):

@@ -13,24 +13,26 @@ from pathlib import Path
 import pyarrow
 
 from gpuheap import _outputs
-from gpuheap._recording.writer.capping import Start
+from gpuheap._recording.writer.capping import DroppedStart
 from gpuheap._recording.writer.stacks import Stacks
 from gpuheap._recording.writer.stream import Stream
 from gpuheap._recording.writer.successor import Successor
 from gpuheap.trace.schema import Header
 
-# Of the room that the live blocks leave under the cap: how much is used when a rewrite begins, how
-# much of that it keeps, and how much more may be added before it must have read the whole file.
+# A rewrite drops old events. These are shares of the room that the live blocks leave under the cap:
+# how full it is when a rewrite begins, how much the rewrite keeps, and how much may be added before
+# the rewrite must have read the whole file.
 _REWRITE_FROM, _SHARE_KEPT, _SHARE_MEANWHILE = 0.75, 0.4, 0.1
 # Live blocks that need more of the cap than this raise it, or each batch would take a rewrite.
 _LARGEST_SHARE_LIVE = 0.8
 
-# A rewrite holds two more descriptors, so only a few are spread out at a time.
+# A gradual rewrite holds two more descriptors, so only a few run at a time. The others are done at
+# once.
 _gradual_rewrites = threading.Semaphore(4)
 
 
 class TraceFile:
-    """At any moment the file is a whole trace, but for the batch that is being written.
+    """At any moment the file is a whole trace, except for the batch that is being written.
 
     Raises OSError if the disk is full, and leaves the batches before that.
     """
@@ -43,7 +45,7 @@ class TraceFile:
             self._stream = Stream(file, header, stacks)
             on_failure.pop_all()
         self._max_size = max_size if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
-        self._live_size = 0  # Of the file's start after the last rewrite.
+        self._live_size = 0  # The bytes that the live blocks took in the last rewrite.
         self._rewrite: Generator[int, None, None] | None = None
         self._read = self._may_read = 0.0
 
@@ -59,7 +61,7 @@ class TraceFile:
         if self._rewrite is None and self._stream.size > self._live_size + _REWRITE_FROM * room:
             self._begin_rewrite(_SHARE_KEPT * room)
         self._advance_rewrite(added * self._limit() / (_SHARE_MEANWHILE * room))
-        # Pacing goes by estimates, and this does not.
+        # The pace above rests on estimates, so the cap itself is enforced here.
         if self._stream.size > self._limit():
             self._advance_rewrite(math.inf)
         if self._stream.size > self._limit():
@@ -88,8 +90,8 @@ class TraceFile:
                 self._rewrite = None
 
     def _drop_events_before(self, cut: float) -> Generator[int, None, None]:
-        """Yield how far it has read. The job would stall if a large file took one step."""
-        old, start = self._stream, Start(self._stream.header)
+        """Rewrite the file in pieces, so that the job does not stall. Yield how far it has read."""
+        old, start = self._stream, DroppedStart(self._stream.header)
         with contextlib.ExitStack() as cleanup:
             if gradual := _gradual_rewrites.acquire(blocking=False):
                 cleanup.callback(_gradual_rewrites.release)
@@ -114,5 +116,5 @@ class TraceFile:
 
 
 def _lock(file: io.FileIO) -> None:
-    with contextlib.suppress(OSError):  # It warns off other recordings, where locks exist.
+    with contextlib.suppress(OSError):  # The lock keeps other recordings away, where locks exist.
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,7 +26,7 @@ class Plotly(NamedTuple):
 
 
 def render(job: Job, charts: dict[str, Charts], plotly: Plotly | None) -> str:
-    """Take each process's charts by its path."""
+    """Return the page. `charts` is keyed by the path of each process's recording."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -59,7 +59,7 @@ def render(job: Job, charts: dict[str, Charts], plotly: Plotly | None) -> str:
 
 
 def find_plotly() -> Plotly | None:
-    """Read its package's files, since importing it would cost time and give nothing."""
+    """Read Plotly's script from its package, without the slow import of the package."""
     try:
         files = {file.name: file for file in importlib.metadata.files("plotly") or []}
         return Plotly(files["plotly.min.js"].read_text(), files["LICENSE.txt"].read_text())

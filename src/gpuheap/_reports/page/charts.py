@@ -20,7 +20,7 @@ BYTES_FOR_ALL_PROCESSES = 3_500_000
 
 _MOST_POINTS = 3000
 _MOST_MOMENTS = 150
-_MOST_HOLDERS = 4000  # At a moment with a name. The others get a tenth.
+_MOST_HOLDERS = 4000  # This is for a named moment, such as the peak. The others get a tenth.
 _LONGEST_TEXT = 300
 _SMALLER_HOLDERS = "(smaller holders)"
 
@@ -40,7 +40,7 @@ def charts_of(history: History, origins: Origins, process: Process, budget: int)
     if process.chosen:
         named[process.chosen.position] = "the chosen moment"
     live, held = timeline.live(history), timeline.held(history)
-    positions = sorted({*live.crests(_MOST_MOMENTS), *named})
+    positions = sorted({*live.local_peaks(_MOST_MOMENTS), *named})
     holdings = {
         position: _Holders(each.part(0, _MOST_HOLDERS), origins.folded(each.part(_MOST_HOLDERS)))
         for position, each in zip(positions, origins.holdings(positions), strict=True)
@@ -93,7 +93,7 @@ class _Numbering(Generic[Key]):
 
 
 class _Tables:
-    """Only the origins, stacks and texts that some moment shows, each once."""
+    """Collects the origins, stacks and texts that some moment shows, each of them once."""
 
     def __init__(self, history: History, origins: Origins) -> None:
         self._stacks, self._origins = history.stacks, origins
@@ -129,7 +129,7 @@ class _Tables:
         }
 
     def _origin_row(self, origin: int, is_folded: bool) -> list[int]:
-        """Its stack, its source line, and its label in each grouping."""
+        """Return an origin's stack, its source line, and its label in each grouping."""
         site, labels = self._origins.site(origin), self._origins.labels(origin)
         stack = int(self._origins.stack[origin])
         if site:
@@ -142,11 +142,11 @@ class _Tables:
 
     def _stack(self, stack: int) -> int:
         numbers = self._stack_numbers
-        for step in self._stacks.path(stack):
-            if step not in numbers:
-                numbers[step] = len(self._stack_rows)
-                parent = numbers[self._stacks.parents[step]]
-                self._stack_rows.append((parent, self._call(self._stacks.calls[step])))
+        for ancestor in self._stacks.path(stack):
+            if ancestor not in numbers:
+                numbers[ancestor] = len(self._stack_rows)
+                parent = numbers[self._stacks.parents[ancestor]]
+                self._stack_rows.append((parent, self._call(self._stacks.calls[ancestor])))
         return numbers[stack]
 
 

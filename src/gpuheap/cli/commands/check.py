@@ -91,6 +91,6 @@ def check(
 
 
 def _write_page(page: OutputFile, traces: list[str], verdict: Verdict) -> None:
-    from gpuheap.cli import reporting  # Late, since it imports NumPy and Arrow.
+    from gpuheap.cli import reporting  # It is imported late, since it imports NumPy and Arrow.
 
     reporting.write_page_of_check(list(map(Path, traces)), page, verdict)

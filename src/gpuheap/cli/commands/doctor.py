@@ -4,7 +4,7 @@ import typer
 
 from gpuheap._launching.driver_choice import choose_driver, requested_driver
 from gpuheap._outputs import Outputs
-from gpuheap.cli import checks
+from gpuheap.cli import doctor_checks
 from gpuheap.cli.options import DriverOption, JsonOption
 from gpuheap.cli.output import Output
 from gpuheap.cli.status import Status
@@ -18,10 +18,10 @@ def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
     choice = choose_driver(requested_driver(driver))
     output = Output(json, Outputs())
     choice.announce()
-    done: list[checks.Check] = []
+    done: list[doctor_checks.Check] = []
 
     # Each is shown as it ends, since building the PyTorch bridge takes a while.
-    def show(*results: checks.Check) -> None:
+    def show(*results: doctor_checks.Check) -> None:
         for check in results:
             first, *rest = check.message.split("\n")
             output.show(f"{check.status:<8} {check.name:<12} {first}")
@@ -29,13 +29,13 @@ def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
                 output.show(f"{'':<21} {line}")
             done.append(check)
 
-    show(checks.check_python(), checks.check_environment())
-    show(*checks.check_cuda())
-    self_test, usage = checks.check_heap(choice.name)
+    show(doctor_checks.check_python(), doctor_checks.check_environment())
+    show(*doctor_checks.check_cuda())
+    self_test, usage = doctor_checks.check_heap(choice.name)
     show(self_test)
-    show(checks.check_checker(choice.name))
-    show(checks.check_pytorch())
-    show(*checks.check_other_libraries())
+    show(doctor_checks.check_checker(choice.name))
+    show(doctor_checks.check_pytorch())
+    show(*doctor_checks.check_other_libraries())
 
     output.write_json(choice.name, usage, checks=[check._asdict() for check in done])
     if self_test.status == "problem":

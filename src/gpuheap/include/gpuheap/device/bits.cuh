@@ -43,7 +43,7 @@ GPUHEAP_INLINE u32 rank_among(u32 lanes, u32 lane) {
   return count_ones(lanes & ((1U << lane) - 1));
 }
 
-// A random number that is the same for everyone who has the same two.
+// A pseudo-random number that depends only on the two arguments, so lanes can agree on it.
 GPUHEAP_INLINE u32 roll(u32 seed, u32 salt) {
   const u32 mixed = (seed + salt + 1) * 0x9E3779B1U;
   return (mixed ^ mixed >> 15) * 0x85EBCA6BU;

@@ -8,7 +8,7 @@ namespace gpuheap::device {
 struct Place {
   u32 slab = kNoSlab;
   u32 slot = 0;
-  State seen{};  // The slab's state, whose class the slot is of.
+  State seen{};  // The slab's state when the slot was worked out from its class.
 };
 
 GPUHEAP_INLINE Place place_of(Layout layout, u64 address) {
@@ -56,7 +56,7 @@ GPUHEAP_INLINE void deallocate(Layout layout, u64 address) {
   const bool leads = may_be_live && warp.lane() == lowest_one(team);
   const State pinned{leads ? fetch_add(layout.record(place.slab).state, State::kPin) : 0};
   const u32 size_class = warp.from_lane(lowest_one(team), pinned.size_class());
-  warp.synchronize();  // What one lane acquired, all have.
+  warp.synchronize();  // This passes on to all lanes the writes that one lane has acquired.
   const bool was_live =
       clear_slot(layout, warp, place, may_be_live && size_class == place.seen.size_class());
   const u32 freed = count_ones(warp.ballot(was_live) & team);

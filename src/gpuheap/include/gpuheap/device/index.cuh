@@ -21,7 +21,8 @@ constexpr u32 kNoList = ~0U;
 // be on its way into a list.
 constexpr u32 kPatience = 5;
 
-// No loop is unbounded. Each lost round means that another thread won, so this is never near.
+// This bounds every retry loop. A lane loses a round only when another thread wins it, so the bound
+// is far away in practice.
 constexpr u32 kMostRounds = 1 << 16;
 
 GPUHEAP_INLINE u32 list_of(State state, u32 slots) {
@@ -55,7 +56,7 @@ class Listing {
     fetch_or(summary(shards), bit(group_ / shards));
   }
 
-  // For slabs that the caller holds, or looks at again afterwards.
+  // The caller must hold these slabs, or look at their states again afterwards.
   GPUHEAP_INLINE void remove(u64 slabs) const {
     if (fetch_and(word(), ~slabs) == slabs) drop_from_summary();
   }

@@ -51,7 +51,7 @@ struct alignas(128) Group {
 };
 // NOLINTEND(modernize-avoid-c-arrays)
 
-// They have a sector of the cache to themselves.
+// The counters have a sector of the cache to themselves.
 struct alignas(32) Counters {
   u64 failed_mallocs;
   u64 double_frees;

@@ -41,7 +41,7 @@ GPUHEAP_INLINE void release_body(Layout layout, u32 slab, u32 end) {
   }
 }
 
-// From the top down, so that two lanes that want the same run meet at once.
+// Slabs are claimed from the top down, so that two lanes that want the same run collide at once.
 GPUHEAP_INLINE bool claim_run(Layout layout, u32 head, u32 end) {
   for (u32 slab = end; slab-- > head;) {
     u64& word = layout.record(slab).state;

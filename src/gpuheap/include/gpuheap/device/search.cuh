@@ -14,7 +14,7 @@ struct Candidate {
   u32 list = kNoList;  // `kNoList` if the whole arena had nothing to offer.
 };
 
-struct Wish {
+struct SlabRequest {
   u32 size_class;
   u32 slots;
   u32 lanes;      // How many of this warp still want the class,
@@ -24,13 +24,14 @@ struct Wish {
   u32 team_roll;  // Chooses among the partly full slabs.
 };
 
-// How many slabs to leave to others. A crowd that scatters opens more slabs than it fills, so a
-// class may scatter over only a part of what is empty: the smaller, the more classes its warp asks
-// for.
-GPUHEAP_INLINE u32 slabs_to_skip(const Wish& wish, u32 empty_groups) {
+// Returns how many slabs to leave to other warps. Warps that scatter open more slabs than they
+// fill, so a class may scatter over only a part of the empty slabs. The more classes a warp asks
+// for, the smaller that part is.
+GPUHEAP_INLINE u32 slabs_to_skip(const SlabRequest& request, u32 empty_groups) {
   const u32 affordable =
-      wish.lanes >= wish.slots ? wish.scatter : 1 + empty_groups * wish.lanes / 8;
-  return wish.rank / wish.slots + scale(wish.warp_roll, smaller(wish.scatter, affordable));
+      request.lanes >= request.slots ? request.scatter : 1 + empty_groups * request.lanes / 8;
+  return request.rank / request.slots +
+         scale(request.warp_roll, smaller(request.scatter, affordable));
 }
 
 GPUHEAP_INLINE u32 any_one(u64 bits, u32 rolled) {
@@ -38,20 +39,21 @@ GPUHEAP_INLINE u32 any_one(u64 bits, u32 rolled) {
 }
 
 // The slab is `kNoSlab` if a summary was out of date.
-GPUHEAP_INLINE Candidate choose_in_shard(Layout layout, const Wish& wish, u32 shard, u32 shards,
-                                         u64 partial_groups, u64 empty_groups) {
-  u32 skip = slabs_to_skip(wish, count_ones(empty_groups));
+GPUHEAP_INLINE Candidate choose_in_shard(Layout layout, const SlabRequest& request, u32 shard,
+                                         u32 shards, u64 partial_groups, u64 empty_groups) {
+  u32 skip = slabs_to_skip(request, count_ones(empty_groups));
   if (partial_groups != 0) {
-    const u32 group = shard + shards * any_one(partial_groups, wish.team_roll);
-    const Listing partial(layout, wish.size_class, group);
+    const u32 group = shard + shards * any_one(partial_groups, request.team_roll);
+    const Listing partial(layout, request.size_class, group);
     const u64 slabs = load(partial.word());
     if (slabs == 0) {
       partial.drop_from_summary();
-      return {kNoSlab, wish.size_class};
+      return {kNoSlab, request.size_class};
     }
-    // The fewer empty slabs are left, the more crowding is put up with before one is opened.
+    // As empty slabs become scarce, more lanes must share the partly full ones before an empty one
+    // is opened.
     if (skip * count_ones(empty_groups) < 16 * count_ones(partial_groups) * count_ones(slabs)) {
-      return {group * kGroupSlabs + any_one(slabs, wish.team_roll << 12), wish.size_class};
+      return {group * kGroupSlabs + any_one(slabs, request.team_roll << 12), request.size_class};
     }
   }
   for (;;) {
@@ -67,22 +69,23 @@ GPUHEAP_INLINE Candidate choose_in_shard(Layout layout, const Wish& wish, u32 sh
       skip -= count_ones(slabs);
       continue;
     }
-    const u32 start = wish.size_class * 27;  // Keeps the classes out of each other's way.
+    const u32 start = request.size_class * 27;  // Keeps the classes out of each other's way.
     const u32 place = start + nth_one(rotate_down(slabs, start), skip % count_ones(slabs));
     return {group * kGroupSlabs + place % kGroupSlabs, kEmptyList};
   }
 }
 
 // Looks in `shard`, then in all from a random one on, and leaves `shard` where it found something.
-GPUHEAP_INLINE Candidate choose_slab(Layout layout, const Wish& wish, u32& shard, u32 shards) {
+GPUHEAP_INLINE Candidate choose_slab(Layout layout, const SlabRequest& request, u32& shard,
+                                     u32 shards) {
   for (u32 visited = 0; visited <= shards; ++visited) {
     const u64* summaries = layout.group(shard).summaries;
     const u64 empty_groups = load(summaries[kEmptyList]);
-    const u64 partial_groups = load(summaries[wish.size_class]);
+    const u64 partial_groups = load(summaries[request.size_class]);
     if ((empty_groups | partial_groups) != 0) {
-      return choose_in_shard(layout, wish, shard, shards, partial_groups, empty_groups);
+      return choose_in_shard(layout, request, shard, shards, partial_groups, empty_groups);
     }
-    shard = visited == 0 ? scale(wish.warp_roll << 12, shards) : shard + 1;
+    shard = visited == 0 ? scale(request.warp_roll << 12, shards) : shard + 1;
     if (shard == shards) shard = 0;
   }
   return {};

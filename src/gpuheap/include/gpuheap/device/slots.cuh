@@ -48,7 +48,8 @@ struct Seat {
   u32 ticket = 0;
 };
 
-// A warp whose lanes ask together is seldom alone. It makes way for this many like it at once.
+// When the lanes of one warp allocate together, other warps usually do too. So a warp scatters from
+// the start as if this many warps made the same request.
 constexpr u32 kExpectedWarps = 32;
 constexpr u32 kWidestScatter = 1024;
 
@@ -67,9 +68,9 @@ GPUHEAP_INLINE Seat find_seat(Layout layout, const Lanes& warp, u32 size_class, 
     if (looking) {
       const u32 rank = rank_among(waiting & classmates, warp.lane());
       const u32 rolled = roll(roll(warp.id(), 0), round * kLists + size_class);
-      const Wish wish{size_class, slots,  count_ones(waiting & classmates), rank,
-                      scatter,    rolled, roll(rolled, rank / team_size)};
-      candidate = choose_slab(layout, wish, shard, shards);
+      const SlabRequest request{size_class, slots,  count_ones(waiting & classmates), rank,
+                                scatter,    rolled, roll(rolled, rank / team_size)};
+      candidate = choose_slab(layout, request, shard, shards);
     }
     const bool found = candidate.slab != kNoSlab;
     const u32 team = warp.lanes_with(found ? layout.address(candidate.slab) + size_class : u64{0});
@@ -102,7 +103,8 @@ GPUHEAP_INLINE u64 slots_in_word(u32 word, u32 slots) {
   return low_bits(slots - smaller(slots, word * 64));
 }
 
-// The first try is the ticket's own number, unseen: in a slab that has had no free, that is right.
+// A lane first tries the slot with its ticket's number, without loading the word. That slot is
+// vacant if the slab has had no free.
 template <class Lanes>
 GPUHEAP_INLINE u32 take_slot(Layout layout, const Lanes& warp, Seat seat, u32 slots) {
   bool looking = seat.slab != kNoSlab;
@@ -152,7 +154,7 @@ GPUHEAP_INLINE u64 allocate_slot(Layout layout, u32 nbytes) {
   const Shape shape = shape_of(size_class);
   const Seat seat = find_seat(layout, warp, size_class, shape.slots);
   const u32 slot = take_slot(layout, warp, seat, shape.slots);
-  warp.synchronize();  // What one lane acquired, all have.
+  warp.synchronize();  // This passes on to all lanes the writes that one lane has acquired.
   if (slot == kNoSlot) {
     if (seat.slab != kNoSlab) give_back(layout, seat.slab, 1);
     return 0;

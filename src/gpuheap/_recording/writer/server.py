@@ -22,38 +22,42 @@ from gpuheap._recording.writer.stacks import Stacks
 from gpuheap._recording.writer.trace_file import TraceFile
 from gpuheap.trace.schema import Header, Op
 
-_LONGEST_DELAY = 0.25  # In seconds. A batch costs 2 KB however few its rows, so they gather.
-_BYTES_OF_CAP_A_ROW = 128  # A batch must be a small part of a capped trace, being dropped whole.
-# Each trace takes one descriptor. These are for arrivals, rewrites, sources and the main trace.
+# Rows gather for this many seconds, since a batch takes 2 KB however few its rows are.
+_LONGEST_DELAY = 0.25
+_BYTES_OF_CAP_A_ROW = 128  # A batch is dropped whole, so it must be a small part of a capped trace.
+# Each trace takes one descriptor. This many are kept back for arrivals, rewrites, source files and
+# the main trace.
 _SPARE_DESCRIPTORS = 28
 _OUTLIVED = "the process outlived the recording"
 
 
-class Orders(NamedTuple):
+class Options(NamedTuple):
     folder: str
     path: str  # The other processes' paths are made from it.
     main_path: str
     max_size: int | None
     observed: bool
     starter: int  # The process that started this one.
-    records_starter: bool  # Else the starter's child is the main process.
+    records_starter: bool  # If false, the starter's child is the main process.
     origin_ns: int
     started: float
     listener: int  # The descriptor of the socket in the folder.
     claim: int  # The descriptor by which the starter has locked the main path.
 
 
-class Service:
-    def __init__(self, orders: Orders) -> None:
+class Server:
+    def __init__(self, options: Options) -> None:
         self.written: list[str] = []
         self.problems: list[str] = []
-        self._orders = orders
-        self._main = Path(orders.main_path)
+        self._options = options
+        self._main = Path(options.main_path)
         self._main_is_taken = False
-        self._claim = io.FileIO(orders.claim, "w")
-        self._arrivals = Arrivals(Path(orders.folder), socket.socket(fileno=orders.listener))
+        self._claim = io.FileIO(options.claim, "w")
+        self._arrivals = Arrivals(Path(options.folder), socket.socket(fileno=options.listener))
         self._recordings: list[_Recording] = []
-        self._header = Header(gpuheap.__version__, started=orders.started, observed=orders.observed)
+        self._header = Header(
+            gpuheap.__version__, started=options.started, observed=options.observed
+        )
         _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
         self._most_recordings = descriptors - _SPARE_DESCRIPTORS
@@ -67,7 +71,7 @@ class Service:
         return any(recording.has_a_full_batch() for recording in self._recordings)
 
     def finish(self, *, on_request: bool) -> None:
-        """Without a request the job was killed, and what still lives of it is about to die."""
+        """Write the last rows. With no request the job was killed, and its processes are dying."""
         self.serve()
         for recording in list(self._recordings):
             self._attend_to(recording, last_time=True)
@@ -75,9 +79,10 @@ class Service:
             recording.close(_OUTLIVED if on_request else None)
         if not self._main_is_taken:
             header = self._header._replace(host=socket.gethostname())
-            batcher = Batcher(self._orders.origin_ns)
+            batcher = Batcher(self._options.origin_ns)
             if file := self._open(self._path_of_main(), header, batcher.stacks):
-                with contextlib.suppress(OSError):  # It only tells that nothing was killed.
+                # The end row only shows that nothing was killed.
+                with contextlib.suppress(OSError):
                     for batch in batcher.batches(end_row()):
                         file.write(batch)
                 file.close()
@@ -90,11 +95,11 @@ class Service:
             self._leave_out(path, header, ring)
             return
         header = header._replace(command=ring.command)
-        batcher = Batcher(self._orders.origin_ns)
+        batcher = Batcher(self._options.origin_ns)
         if not (is_main or self._has_room()):
             self._leave_out(path, header, "too many processes at once for `ulimit -n`")
         elif file := self._open(path, header, batcher.stacks):
-            self._recordings.append(_Recording(arrival.pid, ring, batcher, file, self._orders))
+            self._recordings.append(_Recording(arrival.pid, ring, batcher, file, self._options))
             return
         ring.close()
 
@@ -105,7 +110,7 @@ class Service:
         return len(self._recordings) < self._most_recordings
 
     def _attend_to(self, recording: "_Recording", *, last_time: bool = False) -> None:
-        # Both are asked first, so that no last row can come in between.
+        # Both are checked before the ring is read, so that no last row can arrive unseen.
         stopped = recording.ring.cause_of_giving_up()
         ends = stopped is not None or not process_lives(recording.pid)
         try:
@@ -119,13 +124,13 @@ class Service:
             recording.close(stopped)
 
     def _is_main(self, arrival: Arrival) -> bool:
-        pid = arrival.pid if self._orders.records_starter else arrival.parent_pid
-        return pid == self._orders.starter and not self._main_is_taken
+        pid = arrival.pid if self._options.records_starter else arrival.parent_pid
+        return pid == self._options.starter and not self._main_is_taken
 
     def _path_of_other(self, arrival: Arrival) -> Path:
-        base = Path(self._orders.path)
+        base = Path(self._options.path)
         rank = "" if arrival.rank is None else f".rank{arrival.rank}"
-        # Numbers follow, since ids are reused, and kept over an exec.
+        # A number may follow the process id, since ids are reused, and kept over an exec.
         by_pid = numbered(base, f"{rank}.pid{arrival.pid}")
         paths = itertools.chain([marked(base, rank)] * bool(rank), by_pid)
         return first_free(paths, TRACE, used=[str(self._main), *self.written])
@@ -142,18 +147,19 @@ class Service:
 
     def _open(self, path: Path, header: Header, stacks: Stacks) -> TraceFile | None:
         try:
-            file = TraceFile(path, header, stacks, self._orders.max_size)
+            file = TraceFile(path, header, stacks, self._options.max_size)
         except OSError as error:
             self._tell_stopped(path, _cause_of(error))
             return None
         if path == self._main:
-            self._claim.close()  # It would keep the old file's space after a rewrite.
+            # An open descriptor would keep the old file's space after a rewrite.
+            self._claim.close()
         file.lock()
         self.written.append(str(path))
         return file
 
     def _leave_out(self, path: Path, header: Header, cause: str) -> None:
-        """It gets a trace without rows, so that a report of the job names it."""
+        """Give the process a trace without rows, so that a report of the job names it."""
         self._tell(f"Process {header.pid} is not recorded: {cause}. The program goes on.")
         if file := self._open(path, header, Stacks()):
             file.close(cause)
@@ -163,12 +169,12 @@ class Service:
 
     def _tell(self, problem: str) -> None:
         self.problems.append(problem)
-        with contextlib.suppress(OSError):  # It may be on the same disk.
+        with contextlib.suppress(OSError):  # Standard error may be a file on the same full disk.
             print(f"gpuheap: {problem}", file=sys.stderr, flush=True)
 
 
 def process_lives(pid: int) -> bool:
-    """One that has ended and waits to be collected does not."""
+    """A process that has ended but has not been reaped does not count as living."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -188,15 +194,15 @@ def _cause_of(error: Exception) -> str:
 
 class _Recording:
     def __init__(
-        self, pid: int, ring: Ring, batcher: Batcher, file: TraceFile, orders: Orders
+        self, pid: int, ring: Ring, batcher: Batcher, file: TraceFile, options: Options
     ) -> None:
         self.pid = pid
         self.ring = ring
         self.file = file
         self._batcher = batcher
         self._rows_a_batch = min(ROWS_A_BATCH, max(ring.capacity // 2, 1))
-        if orders.max_size is not None:
-            self._rows_a_batch = min(self._rows_a_batch, orders.max_size // _BYTES_OF_CAP_A_ROW)
+        if options.max_size is not None:
+            self._rows_a_batch = min(self._rows_a_batch, options.max_size // _BYTES_OF_CAP_A_ROW)
         self._due = 0.0
 
     def has_a_full_batch(self) -> bool:
@@ -207,8 +213,10 @@ class _Recording:
         if not (everything or self.has_a_full_batch() or time.monotonic() >= self._due):
             return False
         self._due = time.monotonic() + _LONGEST_DELAY
-        left = self.ring.waiting()  # A job that is quicker than the writer must not keep it here.
-        if not everything:  # Nor may the other processes wait long for their turn.
+        # The count is taken once, so that a job that is quicker than the writer cannot keep it
+        # here.
+        left = self.ring.waiting()
+        if not everything:  # One batch at a time, so that the other processes do not wait long.
             left = min(left, self._rows_a_batch)
         while left > 0:
             rows = self.ring.take(min(left, self._rows_a_batch))

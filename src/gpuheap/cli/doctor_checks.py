@@ -102,7 +102,7 @@ def check_heap(driver: str) -> tuple[Check, Usage]:
 
 
 def check_checker(driver: str) -> Check:
-    """In a process of its own, since checking cannot be switched off again."""
+    """Try the checker in a process of its own, since checking cannot be switched off again."""
     command = [sys.executable, "-m", "gpuheap", "check", "--driver", driver, "--json", "-"]
     program = ["--", sys.executable, "-c", _DOWNLOAD_OF_NOTHING]
     with subprocess.Popen(
