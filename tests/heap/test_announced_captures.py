@@ -94,7 +94,7 @@ def test_wrapper_leaves_wrong_arguments_to_the_library():
         raise LookupError(stream, mode)
 
     library = types.SimpleNamespace(cuStreamBeginCapture=begin)
-    captures._watch_bindings(library)
+    captures._hook_bindings(library)
     assert library.cuStreamBeginCapture is not begin
     with pytest.raises(LookupError, match="no stream"):
         library.cuStreamBeginCapture("no stream", mode=1)

@@ -110,8 +110,8 @@ def test_dictionary_that_grows_from_batch_to_batch_is_damage(tmp_path):
     ("limit", "value", "cause"),
     [
         ("trace.recording.MOST_ROWS", 301, "over 301 rows"),
-        ("analysis.loading._BYTES_A_ROW", 2**40, "302 rows takes about 302.0 TiB of memory"),
-        ("analysis.loading.MOST_STACKS", 99, "over 99 stacks"),
+        ("_analysis.loading._BYTES_A_ROW", 2**40, "302 rows takes about 302.0 TiB of memory"),
+        ("_analysis.loading.MOST_STACKS", 99, "over 99 stacks"),
     ],
 )
 def test_recording_past_a_limit_is_refused(script, monkeypatch, limit, value, cause):
