@@ -8,7 +8,7 @@ std::array<Span, 2> ends_of(Span span, std::size_t each) {
 }
 
 void Checked::begin_next_life() {
-  const auto emptied = [](auto& list) {  // With its memory.
+  const auto emptied = [](auto& list) {  // The list keeps its capacity.
     list.clear();
     return std::move(list);
   };
@@ -19,7 +19,7 @@ void Checked::begin_next_life() {
            .last_work = emptied(last_work)};
 }
 
-// On the host only touched pages cost memory, and programs count on that for huge arrays.
+// On the host only touched pages cost memory. Programs count on that for huge arrays.
 std::array<Span, 2> Checked::parts_for_poison() const {
   return ends_of(layout.span, kind_of(driver()) == DriverKind::Host ? 128 * MiB : kUnlimited);
 }
@@ -72,7 +72,7 @@ void Blocks::forget(const Heap& heap) {
     if (entry.second->heap != &heap) return false;
     by_start_.erase(entry.second->layout.span.begin);
     entry.second->heap = nullptr;
-    entry.second->stage = Checked::Stage::Gone;
+    entry.second->stage = Stage::Gone;
     return true;
   });
 }
@@ -93,8 +93,7 @@ const CheckedPtr* Blocks::last_around(Address address) {
 
 // The addresses of a block that is gone may have an owner that the checker never heard of.
 bool Blocks::has_new_owner(const Checked& block, Address address) {
-  return block.stage == Checked::Stage::Gone &&
-         block.heap->locate(address).kind != Location::Kind::Unused;
+  return block.stage == Stage::Gone && block.heap->locate(address).kind != Location::Kind::Unused;
 }
 
 CheckedPtr Blocks::guarded_by(Address address) {
@@ -103,7 +102,7 @@ CheckedPtr Blocks::guarded_by(Address address) {
     const CheckedPtr& block = (--next)->second;
     const Span pages = guarded_pages(block->layout);
     if (block->layout.room.end + (2 * kGranule) < address) break;
-    if (pages.size() == 0 || block->stage == Checked::Stage::Gone) continue;
+    if (pages.size() == 0 || block->stage == Stage::Gone) continue;
     if (Span{pages.begin - kGranule, pages.end + kGranule}.contains(address)) return block;
   }
   return nullptr;

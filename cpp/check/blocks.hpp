@@ -1,75 +1,42 @@
 #pragma once
 
+#include <algorithm>
 #include <bitset>
 #include <deque>
-#include <unordered_map>
 
 #include "base/address_map.hpp"
+#include "check/call_sites.hpp"
 #include "check/order.hpp"
 #include "heap/heap.hpp"
 
 namespace gpuheap::check {
 
-// One kind of work from one place in the program, however often it is done.
-struct Deed {
-  Work::Kind kind = Work::Kind::Unknown;
-  const std::string* name = nullptr;
-  StackId stack = kNoStack;
-
-  bool operator==(const Deed&) const = default;
-};
-
-using DeedId = std::uint32_t;
-inline constexpr DeedId kNoDeed = 0;
-
-class Deeds {
- public:
-  DeedId id_of(const Deed& deed) {
-    if (deed.stack >= latest_by_stack_.size()) latest_by_stack_.resize(deed.stack + 1);
-    auto& [latest, id] = latest_by_stack_[deed.stack];
-    if (id != kNoDeed && latest == deed) return id;
-    const auto [entry, added] = ids_.try_emplace(deed, all_.size() + 1);
-    if (added) all_.push_back(deed);
-    latest = deed;
-    return id = entry->second;
-  }
-  void expect(StackId stack) const {
-    if (stack < latest_by_stack_.size()) __builtin_prefetch(&latest_by_stack_[stack]);
-  }
-  const Deed& operator[](DeedId id) const { return all_.at(id - 1); }
-
- private:
-  struct Hash {
-    std::size_t operator()(const Deed& deed) const noexcept {
-      return address_of(deed.name) ^ (std::size_t{deed.stack} << 32);
-    }
-  };
-
-  std::unordered_map<Deed, DeedId, Hash> ids_;
-  std::vector<Deed> all_;
-  // A line mostly does the same each time, and lines that follow each other are neighbours here.
-  std::vector<std::pair<Deed, DeedId>> latest_by_stack_;
-};
+bool contains(const auto& items, const auto& item) {
+  return std::ranges::find(items, item) != items.end();
+}
+void add_once(auto& items, const auto& item) {
+  if (!contains(items, item)) items.push_back(item);
+}
 
 struct Use {
   Moment moment;
-  DeedId deed = kNoDeed;
-  bool sure = false;  // The pointer cannot have been a stale one.
+  CallSiteId site = kNoCallSite;
+  bool sure = false;  // The pointer cannot have been left over in an unused slot.
 };
 
 using Round = std::uint64_t;
 
+enum class Stage : std::uint8_t {
+  Live,
+  Freed,
+  Poisoned,  // Or about to be, by a sweep that is queued.
+  Gone,      // The heap has it back, or `Spares` has it.
+  Captured,  // The heap has it back, and keeps it for a graph.
+};
+
 // What the checker knows of a block.
 struct Checked {
-  enum class Stage : std::uint8_t {
-    Live,
-    Freed,
-    Poisoned,  // Or will be, by a sweep that is queued.
-    Gone,      // The heap has it back, or `Spares` has it.
-    Captured,  // The heap has it back, and keeps it for a graph.
-  };
-
-  Heap* heap = nullptr;  // Null once that has closed.
+  Heap* heap = nullptr;  // Null once the heap has closed.
   Layout layout;
   std::uint64_t serial = 0;
   Library library = Library::Buffers;
@@ -77,31 +44,32 @@ struct Checked {
   StackId freed_at = kNoStack;
   Stage stage = Stage::Live;
 
-  TrackId own = kNoTrack;       // None if its free waits for every stream.
-  bool seen_throughout = true;  // No time of its life went unwatched.
-  std::vector<TrackId> declared;
+  TrackId own = kNoTrack;       // The block's stream. None if its free waits for every stream.
+  bool seen_throughout = true;  // Calls were watched during the whole of its life.
+  std::vector<TrackId>
+      declared;           // The other streams that the program has said it uses the block on.
   std::vector<Use> uses;  // The latest on each track.
-  std::vector<DeedId> given_to;
-  std::vector<DeedId> given_to_after_free;
-  bool named = false;  // By any work at all.
+  std::vector<CallSiteId> given_to;  // The launches that had a pointer to it.
+  std::vector<CallSiteId> given_to_after_free;
+  bool named = false;  // Some work has referred to it, so it is not reported as unused.
   Span written;        // From the first byte that a copy or a fill has written to the last.
 
   // Kept by `Quarantine`.
-  Clock last_work;  // That it may have had by its free.
-  Round users_round = 0;
-  Round stream_round = 0;  // Covers its users, and its sweeps on the program's streams.
-  Round aside_round = 0;
+  Clock last_work;         // The latest work that could have used the block when it was freed.
+  Round users_round = 0;   // Covers all work that was queued before the free.
+  Round stream_round = 0;  // Covers that work, and the block's sweeps on the program's streams.
+  Round aside_round = 0;   // Covers its sweeps on the checker's own stream.
   TrackId swept_on = kNoTrack;
   bool swept_on_several = false;
   bool guard_opened = false;
 
-  void begin_next_life();  // Under the same layout.
+  void begin_next_life();  // Resets everything but the heap and the layout.
 
   [[nodiscard]] Driver& driver() const { return heap->driver(); }
   [[nodiscard]] bool quarantined() const {
     return stage == Stage::Freed || stage == Stage::Poisoned;
   }
-  // All of its bytes and nothing, or only its two ends.
+  // The whole block and an empty span, or the two ends of a huge block on the host.
   [[nodiscard]] std::array<Span, 2> parts_for_poison() const;
   [[nodiscard]] Span zone_before() const { return {layout.room.begin, layout.span.begin}; }
   [[nodiscard]] Span zone_after() const { return {layout.span.end, layout.room.end}; }
@@ -115,16 +83,16 @@ class Blocks {
   void add(const CheckedPtr& block);
   void displace(Span reused) { make_way(reused); }  // Forgets the blocks that were there before.
   void remove(const Checked& block);
-  void give_back(const CheckedPtr& gone, Release how);  // To its heap. It stays known a while.
+  // Returns the block to its heap. It stays known a while, so that stale pointers are recognised.
+  void give_back(const CheckedPtr& gone, Release how);
   void forget(const Heap& heap);
 
   // The block whose room has the address, or null.
   CheckedPtr around(Address address);
-  // The same, but a block that is gone is given without asking `has_new_owner`, which is slow.
+  // Like `around`, but skips the slow `has_new_owner` for a block that is gone.
   const CheckedPtr* last_around(Address address);
   static bool has_new_owner(const Checked& block, Address address);
-  // The block whose guard has it.
-  CheckedPtr guarded_by(Address address);
+  CheckedPtr guarded_by(Address address);  // The block whose guard has the address, or null.
 
   template <class Visit>
   void for_each(Visit visit) {
@@ -137,7 +105,7 @@ class Blocks {
   Rooms::iterator make_way(Span reused);  // Returns the block that follows.
   void erase(Rooms::iterator block);
 
-  // A launch has dozens of words that point into the host's stack and heap. They end here.
+  // A launch has dozens of words that point to host memory. This filter rejects them cheaply.
   static constexpr std::size_t kDistrict = 64 * MiB;
   std::bitset<32768> has_had_blocks_;  // By district, wrapping around.
   Rooms by_room_;
@@ -146,7 +114,7 @@ class Blocks {
   std::deque<std::weak_ptr<Checked>> gone_;
 };
 
-// Its first and last `each` bytes, or all of it and nothing if they would meet.
+// The first and the last `each` bytes. If they would meet, the whole span and an empty one.
 std::array<Span, 2> ends_of(Span span, std::size_t each);
 // Empty for a block that has no guards.
 Span guarded_pages(const Layout& layout);

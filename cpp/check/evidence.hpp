@@ -1,7 +1,7 @@
 #pragma once
 
-// What the checker has seen, with no word of blame: gpuheap/_checking/evidence.py reads it. Under
-// `gpuheap check` it goes to a file at once, so that it outlives the process.
+// What the checker has seen, as rows of plain fields. gpuheap/_checking/evidence.py describes and
+// reads them. Under `gpuheap check` they go to a file at once, so that they outlive the process.
 
 #include "check/blocks.hpp"
 
@@ -10,11 +10,11 @@ namespace gpuheap::check {
 struct Sighting {
   const char* what = "";
   const Checked* block = nullptr;
-  Span bytes;  // Those that it concerns.
-  DeedId culprit = kNoDeed;
-  std::vector<DeedId> suspects;
+  Span bytes;  // The bytes that were touched.
+  CallSiteId culprit = kNoCallSite;
+  std::vector<CallSiteId> suspects;
   bool sure = true;
-  DeedId earlier = kNoDeed;  // A second deed that belongs to the story.
+  CallSiteId earlier = kNoCallSite;  // The capture behind a replay, or a round trip's download.
   std::vector<CheckedPtr> other_blocks;
   std::int64_t nanoseconds = 0;
 };
@@ -33,35 +33,34 @@ struct Coverage {
 
 class Evidence {
  public:
-  Evidence(DriverKind kind, const Deeds& deeds) : kind_(kind), deeds_(deeds) {}
+  Evidence(DriverKind kind, const CallSites& call_sites)
+      : driver_(static_cast<int>(kind)), call_sites_(call_sites) {}
 
   void add(const Sighting& sighting);
-  void save(const Coverage& coverage);  // And every tally that the file has an old count of.
-  // One JSON object a line.
-  [[nodiscard]] std::string lines(const Coverage& coverage) const;
+  void save(const Coverage& coverage);  // Also saves each tally whose count in the file is old.
+  [[nodiscard]] std::string rows(const Coverage& coverage) const;
 
  private:
   // Sightings that differ only in their block, with the first one for an example.
   struct Tally {
     std::string example;
+    Span bytes;
     std::uint64_t first_block = 0;
     std::uint64_t last_block = 0;
-    Span bytes;
     std::uint64_t sightings = 0;
     std::uint64_t blocks = 0;
     std::uint64_t total_bytes = 0;
     std::int64_t nanoseconds = 0;
     bool saved = false;
   };
-  using Key = std::tuple<std::string_view, StackId, StackId, DeedId, DeedId, bool>;
+  using Key = std::tuple<std::string_view, StackId, StackId, CallSiteId, CallSiteId, bool>;
 
-  [[nodiscard]] std::string describe(const Sighting& sighting) const;
-  [[nodiscard]] std::string describe(DeedId id) const;
-  [[nodiscard]] std::string line(const Coverage& coverage) const;
-  static std::string line(const Tally& tally);
+  [[nodiscard]] std::string example_of(const Sighting& sighting) const;
+  [[nodiscard]] std::string row(const Coverage& coverage) const;
+  static std::string row(const Tally& tally);
 
-  DriverKind kind_;
-  const Deeds& deeds_;
+  int driver_;
+  const CallSites& call_sites_;
   std::map<Key, Tally> tallies_;
 };
 

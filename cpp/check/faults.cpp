@@ -1,11 +1,24 @@
 #include "check/faults.hpp"
 
-#include "check/cuda/rare_addresses.hpp"
+#include <atomic>
 
 namespace gpuheap::check {
 
+// The checker changes a word of a kernel's arguments that equals a freed block's address. But the
+// upper half of a word may be a real integer, beside a lower half that is left over from an earlier
+// pointer. CUDA's own addresses have an upper half such as 3, and so has a matrix's stride. So
+// under the checker the heap asks for addresses whose upper half is no everyday number.
+Address Faults::next_rare_address(std::size_t size) {
+  constexpr Address kFirst = Address{0x6B35} << 32;  // Between a Linux process's heap and mappings.
+  constexpr std::size_t kWindow = 2048 * GiB;
+  constexpr std::size_t kDriversUnit = 32 * MiB;
+  static std::atomic<std::size_t> given{0};
+  return kFirst + (given.fetch_add(round_up(size, kDriversUnit)) % kWindow);
+}
+
 bool Faults::can_trap(Address pointer, const Driver& driver) {
-  return is_rare(pointer) && driver.info().virtual_memory;
+  const bool is_rare = pointer >> 32 > 16384;
+  return is_rare && driver.info().virtual_memory;
 }
 
 Address Faults::trap_for(Address pointer, Driver& driver) {
@@ -53,13 +66,13 @@ void Faults::blame_bad_address() {
   Sighting seen{.what = trapped != running.end() ? "trap" : "fault"};
   if (trapped != running.end() || running.size() == 1) {
     const Launch& launch = trapped != running.end() ? **trapped : *running.front();
-    seen.culprit = launch.deed;
+    seen.culprit = launch.site;
     seen.other_blocks = launch.trapped.empty() ? launch.live : launch.trapped;
   } else {
-    for (const Launch* launch : running) seen.suspects.push_back(launch->deed);
+    for (const Launch* launch : running) seen.suspects.push_back(launch->site);
   }
-  // CUDA gives no address. Guards are for reads, since red zones show writes, and a block that had
-  // no work before holds nothing to read. Of the rest, the smallest is likeliest to be too small.
+  // CUDA gives no address, so the block is a guess. Red zones catch writes, so the fault was likely
+  // a read, and a new block holds nothing to read. Of the rest, the smallest is likeliest overrun.
   std::ranges::stable_sort(seen.other_blocks, {}, [&](const CheckedPtr& block) {
     const bool is_new = block->written.size() == 0 && block->given_to == std::vector{seen.culprit};
     return std::pair(is_new, block->layout.span.size());

@@ -5,20 +5,20 @@
 namespace gpuheap::check {
 
 // Finds the kernel that has killed a context. CUDA tells only the next call, which may come
-// hundreds of launches later. So a stream stores a number to pinned memory around each launch that
-// may fault.
+// hundreds of launches later. So around each risky launch a stream stores a number to host memory.
 class Faults {
  public:
   struct Launch {
-    DeedId deed = kNoDeed;
+    CallSiteId site = kNoCallSite;
     std::vector<CheckedPtr> live;
     std::vector<CheckedPtr> trapped;
   };
 
   Faults(Sweeps& sweeps, Evidence& evidence) : sweeps_(sweeps), evidence_(evidence) {}
 
+  static Address next_rare_address(std::size_t size);  // A hint, which the driver may ignore.
   static bool can_trap(Address pointer, const Driver& driver);
-  // Where no memory is, for a pointer to a freed block. If the kernel ignores it, nothing happens.
+  // An unmapped address to stand in for a pointer to a freed block. It faults only if it is used.
   Address trap_for(Address pointer, Driver& driver);
 
   void begin(const Track& track, Launch launch);
@@ -31,7 +31,7 @@ class Faults {
   struct Stream {
     Track track;  // As of its latest store.
     std::uint32_t stored = 0;
-    std::deque<std::pair<std::uint32_t, Launch>> launches;  // Each runs while the word is that.
+    std::deque<std::pair<std::uint32_t, Launch>> launches;  // With the word during each.
   };
 
   void store(Stream& stream, const Track& track);

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "base/calling_thread.hpp"
-#include "check/cuda/cuda_inquiries.hpp"
+#include "check/cuda/call.hpp"
 
 namespace gpuheap::check {
 
-// A real handle is unique among all devices, and calls may name it while another one is current.
+// A real handle is unique among all devices, and a call may name it while any device is current.
 Order::Key Order::key_of(Queue queue) {
   if (queue.stream > kPerThreadStream) return {nullptr, queue.stream, 0};
   if (queue.stream == kPerThreadStream) return {queue.device, queue.stream, this_threads_number()};
@@ -60,7 +60,7 @@ void Order::record(Address event, Queue queue) {
     advance(recording);
     return merge(clock, recording);
   }
-  // Destroyed streams count too. Their device is no longer known, and too much order only hides.
+  // A destroyed stream's device is unknown, so all count. That can hide a race but not invent one.
   for (const auto& [id, each] : tracks_) {
     if (each.queue.device == queue.device) merge(clock, each);
   }
@@ -72,7 +72,7 @@ void Order::wait(Address event, Queue queue) {
   if (found == events_.end()) return;
   const auto follow = [&](Track& waiting) {
     for (const Moment moment : found->second) merge(waiting.behind, moment);
-    ++waiting.now.tick;  // So that whatever follows this track from here on follows the event too.
+    ++waiting.now.tick;  // Whatever follows this track from here on then follows the event too.
   };
   if (queue.stream != kEveryStream) return follow(track(queue));
   for (auto& [id, each] : tracks_) {

@@ -16,15 +16,15 @@ struct Moment {
   std::uint64_t tick = 0;
 };
 
-using Clock = std::vector<Moment>;  // At most one a track.
+using Clock = std::vector<Moment>;  // A vector clock, with at most one moment for each track.
 
 // A stream, as far as its order goes.
 struct Track {
   Moment now;
   Queue queue;
-  Clock behind;                       // What its next work comes after, on other tracks.
+  Clock behind;                       // The work on other tracks that its next work follows.
   std::optional<bool> joins_default;  // See `Order::learn_kind`.
-  bool unfenced = false;              // For `Rounds`.
+  bool unfenced = false;              // It has had work since the latest round began.
 
   // Another thread cannot name a per-thread stream.
   [[nodiscard]] bool can_be_named() const { return queue.stream != kPerThreadStream; }
@@ -39,7 +39,7 @@ class Order {
   Track* find(Queue queue);
   [[nodiscard]] std::map<TrackId, Track>& tracks() { return tracks_; }
 
-  // At its first block or work, since a capture allows no asking.
+  // Asks at the stream's first block or work, because the driver cannot be asked during a capture.
   static void learn_kind(Track& track);
   Moment advance(Track& track);
   // CUDA's default stream and those that are not "non-blocking" wait for each other unasked.
@@ -49,15 +49,14 @@ class Order {
   void wait(Address event, Queue queue);
   void saw_done(Address event);
 
-  // Whether it is sure to be done before the next work on `later` begins.
+  // Whether `earlier` is sure to be done before the next work on `later` begins.
   [[nodiscard]] bool precedes(Moment earlier, const Track& later) const;
   [[nodiscard]] bool follows_all_work(const Track& later) const;
   [[nodiscard]] bool known_done(Moment moment) const;
 
   void forget(const Track& track);
   [[nodiscard]] const Clock& of_destroyed() const { return of_destroyed_; }
-  // After a time in which calls went unseen.
-  void forget_all();
+  void forget_all();  // For when calls have gone unwatched, so that the order is not known.
 
  private:
   using Key = std::tuple<const Driver*, StreamHandle, std::uint64_t>;
@@ -70,7 +69,7 @@ class Order {
   std::map<Key, TrackId> ids_;
   std::unordered_map<Address, Clock> events_;
   Clock of_destroyed_;
-  std::unordered_map<TrackId, std::uint64_t> done_;  // As some thread of the host has seen.
+  std::unordered_map<TrackId, std::uint64_t> done_;  // The last tick that the host saw done.
   TrackId last_id_ = kNoTrack;
 };
 

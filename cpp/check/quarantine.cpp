@@ -7,8 +7,6 @@
 namespace gpuheap::check {
 namespace {
 
-using Stage = Checked::Stage;
-
 constexpr std::size_t kMostKept = 16384;
 
 }  // namespace
@@ -24,7 +22,7 @@ void Quarantine::count_live(const Checked& block) {
 }
 
 void Quarantine::admit(const CheckedPtr& block) {
-  admit_none(*block);
+  count_freed(*block);
   block->stage = Stage::Freed;
   block->users_round = block->stream_round = rounds_.request();
   waiting_.push_back(block);
@@ -102,13 +100,13 @@ bool Quarantine::due() const {
   return new_blocks_ >= kBlocksInASweep || new_bytes_ >= budget() / 4;
 }
 
-// Reading all of every block would double the checker's traffic on a GPU. A write to the middle of
-// a large one is found if the block was named, and otherwise missed.
+// Reading all of every block would double the checker's traffic on a GPU. So a write to the middle
+// of a large block is found only if a launch had a pointer to it after its free.
 void Quarantine::test_poison(const Checked& block, Batch& batch) const {
   constexpr std::size_t kEnd = 256 * KiB;
   batch.test_zones(block);
   if (!rounds_.watching() || !block.given_to_after_free.empty()) return batch.test_body(block);
-  for (const Span end : ends_of(block.layout.span, kEnd)) batch.test(end, kNoDeed);
+  for (const Span end : ends_of(block.layout.span, kEnd)) batch.test(end, kNoCallSite);
 }
 
 void Quarantine::advance(Keep keep) {
@@ -170,14 +168,14 @@ void Quarantine::release(const CheckedPtr& block, Release how) {
 
 bool Quarantine::has_blocks_of(const Heap& heap) const {
   if (spares_.has_blocks_of(heap)) return true;
-  return std::ranges::any_of(std::array{&waiting_, &kept_, &leaving_}, [&](const Line* line) {
-    return std::ranges::find(*line, &heap, &Checked::heap) != line->end();
+  return std::ranges::any_of(std::array{&waiting_, &kept_, &leaving_}, [&](const Fifo* fifo) {
+    return std::ranges::find(*fifo, &heap, &Checked::heap) != fifo->end();
   });
 }
 
 void Quarantine::test_kept(Batches& batches, const Heap* only) const {
-  for (const Line* line : {&waiting_, &kept_}) {
-    for (const CheckedPtr& block : *line) {
+  for (const Fifo* fifo : {&waiting_, &kept_}) {
+    for (const CheckedPtr& block : *fifo) {
       const bool wanted = only == nullptr || block->heap == only;
       if (!wanted || block->stage != Stage::Poisoned || !rounds_.passed(block->stream_round)) {
         continue;
@@ -188,12 +186,12 @@ void Quarantine::test_kept(Batches& batches, const Heap* only) const {
   }
 }
 
-// The heap orders a block's next use after its own stream, and knows of no other sweep.
+// The heap orders a block's next use after its own stream only. So one swept elsewhere must stay.
 std::size_t Quarantine::abandon(const Heap& heap) {
   spares_.release_all();
   std::size_t untested = 0;
-  for (Line* line : {&waiting_, &kept_, &leaving_}) {
-    std::erase_if(*line, [&](const CheckedPtr& block) {
+  for (Fifo* fifo : {&waiting_, &kept_, &leaving_}) {
+    std::erase_if(*fifo, [&](const CheckedPtr& block) {
       const bool swept_elsewhere =
           block->swept_on_several || (block->swept_on != kNoTrack && block->swept_on != block->own);
       const bool in_the_way = !aside_.passed(std::max(block->aside_round, others_round_)) ||
@@ -210,8 +208,8 @@ std::size_t Quarantine::abandon(const Heap& heap) {
 
 void Quarantine::forget(const Heap& heap) {
   spares_.release_all();
-  for (Line* line : {&waiting_, &kept_, &leaving_}) {
-    std::erase_if(*line, [&](const CheckedPtr& block) {
+  for (Fifo* fifo : {&waiting_, &kept_, &leaving_}) {
+    std::erase_if(*fifo, [&](const CheckedPtr& block) {
       if (block->heap == &heap) bytes_ -= block->layout.footprint;
       return block->heap == &heap;
     });

@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include "check/cuda/rare_addresses.hpp"
-
 namespace gpuheap::check {
 namespace {
 
@@ -23,8 +21,8 @@ void start(const Options& options, SweeperSource sweeper_of) {
   pthread_atfork(nullptr, nullptr, [] {
     session = new Session{session.load()->options, session.load()->sweeper_of};
   });
-  set_address_hint(next_rare_address);
-  set_work_observers([](DriverKind kind) -> WorkObserver* { return &checker(kind)->watcher(); });
+  set_address_hint(Faults::next_rare_address);
+  set_work_observers([](DriverKind kind) -> WorkObserver* { return &checker(kind)->observer(); });
   set_allocation_hooks(
       [](const Driver& driver) -> AllocationHook* { return checker(kind_of(driver)); });
 }

@@ -6,10 +6,10 @@
 
 namespace gpuheap::check {
 
-// Either lasts for the life of the process, and only one can be called, once.
+// A process calls one of these two, once, and it stays in effect until the process ends.
 void start(const Options& options, SweeperSource sweeper_of);
-// No checks, and no pool to hide anything from compute-sanitizer: each block is the driver's own.
-// It knows their bounds to the byte, or with `new_addresses` knows each one that was freed.
+// Checks nothing, and takes each block from the driver so that compute-sanitizer can see it. That
+// tool then knows each block's bounds to the byte or, with `new_addresses`, which blocks are freed.
 void start_unpooled(bool new_addresses);
 
 Checker* checker(DriverKind kind);  // Null before `start`.

@@ -2,7 +2,8 @@
 
 #include <mutex>
 
-#include "check/copies.hpp"
+#include "base/error.hpp"
+#include "check/copy_advisor.hpp"
 #include "check/faults.hpp"
 #include "check/quarantine.hpp"
 #include "check/races.hpp"
@@ -14,36 +15,67 @@ struct Options {
   bool precise = false;
 };
 
-// All that the checker knows of one driver's devices, under one lock. That comes after the GIL and
-// before a heap's. Nothing waits under it, except for room in a stream's queue.
+// All that the checker knows of one driver's devices, under one lock. That lock is taken after the
+// GIL and before a heap's lock. Nothing waits under it, except for room in a stream's queue.
 class State {
  public:
   State(DriverKind driver_kind, const Options& chosen) : kind(driver_kind), options(chosen) {}
 
-  // The checker must not fail the program's call. After an error of its own it stops for good, and
-  // runs no more steps. Returns whether this one ran to its end.
-  template <class Step>
-  bool run(Step step) noexcept {
-    const Turn turn(*this);
+  // Runs the task under the lock, and returns whether it ran to its end. The checker must not fail
+  // the program's call, so after an error of its own it stops for good and runs no more tasks.
+  template <class Task>
+  bool run(Task task) noexcept {
+    const Lock lock(*this);
     if (stopped_) return false;
     try {
-      if (has_later_steps_.load(std::memory_order_acquire)) run_later_steps();
-      step();
+      if (has_later_tasks_.load(std::memory_order_acquire)) run_later_tasks();
+      task();
       return true;
     } catch (const std::exception& error) {
       stop(error.what());
       return false;
     }
   }
-  // For a function that a stream runs: the lock's holder may be waiting for room in that very
-  // stream. The step runs before the next one. False if there will be none.
-  bool run_later(std::function<void()> step);
-  void stop(const std::string& cause) noexcept;  // In a step.
+  // A host function must not take the lock, whose holder may be waiting for room in its stream. So
+  // its task runs at the start of the next `run`. False if the checker has stopped.
+  bool run_later(std::function<void()> task) {
+    if (stopped_) return false;
+    const std::lock_guard guard(later_lock_);
+    later_tasks_.push_back(std::move(task));
+    return has_later_tasks_ = true;
+  }
+
+  // These three need the lock.
+  void blame_call(StackId stack, const char* what, const CheckedPtr& block, Span bytes) {
+    evidence.add({what, block.get(), bytes, call_sites.id_of({.stack = stack})});
+  }
+  void stop(const std::string& cause) noexcept {
+    stopped_ = true;
+    ignoring_errors([&] {
+      coverage.stopped_by = cause;
+      sweeps.read_logs();
+      if (cause.find("CUDA_ERROR_ILLEGAL_ADDRESS") != std::string::npos) faults.blame_bad_address();
+      evidence.save(coverage);
+    });
+  }
   void finish() { coverage.finished = stopped_ = true; }
 
-  class Turn {
+  // The lock's holder may be waiting for a host function that needs the GIL. But the caller may
+  // hold a library's lock, which the GIL's next holder could wait for. So the GIL is dropped only
+  // if the program uses host functions, or the lock stays taken for a second.
+  class Lock {
    public:
-    explicit Turn(State& state);
+    explicit Lock(State& state) : lock_(state.mutex_, std::defer_lock) {
+      if (!state.streams_call_host) {
+        if (lock_.try_lock()) return;
+        const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+        for (Backoff backoff; std::chrono::steady_clock::now() < deadline; backoff.pause()) {
+          if (lock_.try_lock()) return;
+        }
+      }
+      without_gil_.emplace();
+      lock_.lock();
+    }
 
    private:
     std::optional<Waiting> without_gil_;
@@ -56,25 +88,33 @@ class State {
   std::atomic<bool> streams_call_host{false};
   Coverage coverage;
   Blocks blocks;
-  Deeds deeds;
+  CallSites call_sites;
   Order order;
-  Evidence evidence{kind, deeds};
+  Evidence evidence{kind, call_sites};
   Spares spares{blocks, options.guard_mode};
   Sweeps sweeps{blocks, spares, evidence};
   StreamRounds rounds{order};
   Quarantine quarantine{kind, blocks, spares, order, rounds, sweeps};
   Races races{order, evidence};
   Faults faults{sweeps, evidence};
-  Copies copies{evidence};
+  CopyAdvisor copies{evidence};
 
  private:
-  void run_later_steps();
+  void run_later_tasks() {
+    std::vector<std::function<void()>> tasks;
+    {
+      const std::lock_guard guard(later_lock_);
+      tasks.swap(later_tasks_);
+      has_later_tasks_ = false;
+    }
+    for (const auto& task : tasks) task();
+  }
 
   std::mutex mutex_;
   std::atomic<bool> stopped_{false};
   SpinLock later_lock_;
-  std::vector<std::function<void()>> later_steps_;
-  std::atomic<bool> has_later_steps_{false};
+  std::vector<std::function<void()>> later_tasks_;
+  std::atomic<bool> has_later_tasks_{false};
 };
 
 }  // namespace gpuheap::check

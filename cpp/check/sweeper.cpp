@@ -22,7 +22,7 @@ class HostSweeper final : public Sweeper {
   }
 
  private:
-  // At once if that is the same, since the program's next line may write to the memory itself.
+  // An idle stream's work runs at once, since the program's next line may write to the memory.
   void run_on(StreamHandle stream, std::function<void()> work) {
     if (driver_.streams().idle(stream)) return work();
     driver_.streams().call(stream, std::move(work));

@@ -5,14 +5,13 @@
 
 namespace gpuheap {
 
-// What the checker asks of a device beyond `Driver`.
+// Runs sweeps on a device. A sweep is one launch that poisons, tests or probes a list of ranges.
 class Sweeper {
  public:
   virtual ~Sweeper() = default;
 
   virtual void queue(const sweep::Sweep& sweep, StreamHandle stream) = 0;
-  // Behind none of the program's work. The fence covers all such sweeps, and is null if they are
-  // done.
+  // Sweeps on the checker's own stream. The fence covers them all, or is null if they are done.
   virtual void queue_aside(const sweep::Sweep& sweep) = 0;
   virtual std::unique_ptr<Fence> fence_aside() = 0;
   // `word` is pinned memory.

@@ -4,7 +4,7 @@
 
 namespace gpuheap::check {
 
-// No work has named it, but a kernel can get a pointer from memory, and the host can write itself.
+// A block that no work refers to may still be written: by the host, or by a pointer from memory.
 void Batch::probe_for_use(const Checked& block) {
   constexpr std::size_t kWorthAdvice = 1 * KiB;
   const bool all_poisoned = block.parts_for_poison().back().size() == 0;
@@ -15,7 +15,7 @@ void Batch::probe_for_use(const Checked& block) {
   add(probes_, {begin, begin + std::min(most, block.layout.span.size())}, sweep::Action::Probe, 0);
 }
 
-void Batch::probe_download(const Checked& block, const Rows& source, DeedId download) {
+void Batch::probe_download(const Checked& block, const Rows& source, CallSiteId download) {
   const auto probe = [&](Span doubtful, bool is_whole_source) {
     constexpr std::size_t kBeyondChance = 4;  // Fewer bytes could be data that looks like poison.
     const Span poisoned = block.parts_for_poison().front();
@@ -81,8 +81,8 @@ Fences Sweeps::send_aside(const Batches& batches) {
   return fences;
 }
 
-// A ring that has overflowed shows a later number than is due. What it lost is not missed, among
-// so much damage.
+// A log that has overflowed shows a later number than is due. The lost entries are skipped, since
+// that many others already report the damage.
 void Sweeps::read_logs() {
   for (auto& [driver, device] : devices_) {
     for (;;) {
@@ -101,21 +101,21 @@ void Sweeps::interpret(const sweep::Entry& entry) {
   Sighting seen{
       .block = block.get(), .bytes{entry.first, entry.last + 1}, .culprit = entry.tag >> 1};
   if (entry.action == sweep::Action::Probe) {
-    seen.what = seen.culprit == kNoDeed ? "unused" : "unwritten";
-    if (seen.culprit == kNoDeed) seen.bytes = block->layout.span;
-    seen.sure = seen.culprit == kNoDeed || (entry.tag & 1) != 0;
-    block->named = true;  // So that it is told once.
+    seen.what = seen.culprit == kNoCallSite ? "unused" : "unwritten";
+    if (seen.culprit == kNoCallSite) seen.bytes = block->layout.span;
+    seen.sure = seen.culprit == kNoCallSite || (entry.tag & 1) != 0;
+    block->named = true;  // An unused block is reported once.
     return evidence_.add(seen);
   }
   const bool inside = block->layout.span.contains(entry.first);
   seen.what = inside                                   ? "stale-write"
               : entry.first < block->layout.span.begin ? "underrun"
                                                        : "overrun";
-  if (seen.culprit == kNoDeed) {
+  if (seen.culprit == kNoCallSite) {
     seen.suspects = inside ? block->given_to_after_free : block->given_to;
   }
   evidence_.add(seen);
-  // It may have run on into free memory, which would then give its next block a false alarm.
+  // The write may have run on into poisoned free memory, whose next block would get a false alarm.
   spares_.release_all();
   block->heap->forget_poison();
 }

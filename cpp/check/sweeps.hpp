@@ -6,20 +6,23 @@
 
 namespace gpuheap::check {
 
-// Ranges to be swept together, in any order, except that the probes come first.
+// Ranges to be swept together, in any order, except that the probes come first. A test reports
+// poison that has changed, and a probe reports a range that still holds nothing but poison.
 class Batch {
  public:
   void poison(Span span) { add(others_, span, sweep::Action::Poison, 0); }
-  void test(Span span, DeedId culprit) { add(others_, span, sweep::Action::Test, culprit << 1); }
-  void test_zones(const Checked& block, DeedId culprit = kNoDeed) {
+  void test(Span span, CallSiteId culprit) {
+    add(others_, span, sweep::Action::Test, culprit << 1);
+  }
+  void test_zones(const Checked& block, CallSiteId culprit = kNoCallSite) {
     test(block.zone_before(), culprit);
     test(block.zone_after(), culprit);
   }
-  void test_body(const Checked& block, DeedId culprit = kNoDeed) {
+  void test_body(const Checked& block, CallSiteId culprit = kNoCallSite) {
     for (const Span part : block.parts_for_poison()) test(part, culprit);
   }
   void probe_for_use(const Checked& block);
-  void probe_download(const Checked& block, const Rows& source, DeedId download);
+  void probe_download(const Checked& block, const Rows& source, CallSiteId download);
 
   [[nodiscard]] bool empty() const { return probes_.empty() && others_.empty(); }
 
@@ -49,7 +52,7 @@ class Sweeps {
 
   void send(const Batch& batch, Queue queue);
   Fences send_aside(const Batches& batches);
-  // Before any block goes back to the heap, since the log knows only addresses.
+  // Must run before any block goes back to the heap, since the log knows only addresses.
   void read_logs();
 
   // A word for each track, which its stream can store to.

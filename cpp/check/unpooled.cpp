@@ -25,7 +25,7 @@ class Segments {
   }
 };
 
-// But cuMemAlloc gives a freed address to the very next block, which makes a stale pointer valid.
+// cuMemAlloc gives a freed address to the very next block, which makes a stale pointer valid.
 class NewAddresses {
  public:
   std::optional<Address> take(Driver& driver, std::size_t nbytes) {
@@ -115,7 +115,7 @@ class Unpooled final : public AllocationHook {
   bool let_go(Heap& /*heap*/, bool /*may_wait*/) noexcept override { return true; }
 
  private:
-  // A free has nobody to report to. What the driver fails to take goes back with the next block.
+  // A free cannot raise an error, so a block that the driver fails to take goes with the next one.
   void give_back_when_idle(Driver& driver, Span block) {
     std::list<Span> blocks{block};
     {

@@ -6,7 +6,7 @@ import pytest
 
 from gpuheap._analysis.calls import Site
 from gpuheap._checking.blame import findings_of
-from gpuheap._checking.evidence import Block, Deed, Evidence, Tally
+from gpuheap._checking.evidence import Block, CallSite, Evidence, Tally
 
 ZONE, SIZE = 512, 256
 ROOM = ZONE + SIZE + ZONE
@@ -19,8 +19,8 @@ def block(place, line):
 
 
 def damage(what, block, begin, end):
-    kernel = Deed("kernel", "number", "number", Site("job.py", 9, ""))
-    key = "cuda", begin
+    kernel = CallSite("kernel", "number", "number", Site("job.py", 9, ""))
+    key = 0, begin
     return Tally(key, what, block, (), kernel, None, (), True, begin, end, 1, 1, end - begin, 0)
 
 

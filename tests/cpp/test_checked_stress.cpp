@@ -1,4 +1,4 @@
-// The stress test under the checker. Inspectors last for the life of a process, so this suite is
+// The stress test under the checker. A hook lasts for the life of a process, so this suite is
 // skipped unless it is asked for, and has a process to itself.
 
 #include "check/checker.hpp"
@@ -39,9 +39,9 @@ check::Checker& start_checker(DriverKind kind, const check::Options& options) {
 
   latest = &all.emplace_back(kind, options, kind == DriverKind::Host ? at_once : queuing);
   set_work_observers(
-      [](DriverKind /*kind*/) -> WorkObserver* { return &latest.load()->watcher(); });
+      [](DriverKind /*kind*/) -> WorkObserver* { return &latest.load()->observer(); });
   set_allocation_hooks([](const Driver& /*driver*/) -> AllocationHook* { return latest; });
-  if (kind == DriverKind::Cuda) all.back().watcher().set_watching(true);
+  if (kind == DriverKind::Cuda) all.back().observer().set_watching(true);
   return all.back();
 }
 
@@ -65,7 +65,8 @@ void stress(DriverKind kind) {
   checker.verify(/*last=*/false);
   const std::string of_correct_program = checker.evidence();
   CAPTURE(of_correct_program);
-  CHECK(std::ranges::count(of_correct_program, '\n') == 1);  // The coverage, and no sighting.
+  CHECK(of_correct_program.starts_with("coverage"));
+  CHECK(of_correct_program.find("tally") == std::string::npos);
 
   // That silence means something only if the checker is still at work.
   const Address block = heap->allocate({1000});

@@ -4,8 +4,8 @@
 
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
-#include "check/cuda/cuda_calls.hpp"
-#include "check/cuda/cuda_inquiries.hpp"
+#include "check/cuda/call.hpp"
+#include "check/cuda/kernels.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {
@@ -22,9 +22,14 @@ struct CallbackData {
 constexpr int kDriverCalls = 1;
 constexpr std::uint32_t kMostCalls = 4096;
 
+struct KnownCall {
+  CallDecoder decode = nullptr;  // Null for a call that is of no interest.
+  bool per_thread = false;
+};
+
 void* library = nullptr;
 void* subscriber = nullptr;
-std::array<WatchedCall, kMostCalls> calls;  // By CUPTI's number for each.
+std::array<KnownCall, kMostCalls> calls;  // By CUPTI's number for each.
 
 template <class... Arguments>
 int cupti(const char* function, Arguments... arguments) {
@@ -44,13 +49,13 @@ void require(int result, const char* function) {
 void on_call(void* /*user*/, int domain, std::uint32_t number, const CallbackData* data) {
   WorkObserver* observer = work_observer(DriverKind::Cuda);
   if (observer == nullptr || domain != kDriverCalls || number >= kMostCalls) return;
-  const WatchedCall& watched = calls[number];
-  if (watched.tell == nullptr) return;
+  const KnownCall& known = calls[number];
+  if (known.decode == nullptr) return;
   const Unwatched own_calls;
   const bool over = data->is_exit != 0;
   const CUresult result = over ? *data->result : CUDA_SUCCESS;
   ignoring_errors([&] {
-    watched.tell({*observer, data->arguments, data->symbol, watched.per_thread, over,
+    known.decode({*observer, data->arguments, data->symbol, known.per_thread, over,
                   over && result == CUDA_SUCCESS});
   });
   if (!is_context_lost(result)) return;
@@ -61,6 +66,20 @@ void on_call(void* /*user*/, int domain, std::uint32_t number, const CallbackDat
   }
 }
 
+KnownCall call_named(std::string_view name) {
+  const bool per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds");
+  if (per_thread) name.remove_suffix(std::string_view("_ptsz").size());
+  if (name.starts_with("cuGraph") && name.find("NodeSetParams") != std::string_view::npos) {
+    return {decode_graph_edit};
+  }
+  for (const CallTable* table : {&kWorkCalls, &kOrderCalls, &kGraphCalls}) {
+    for (const auto& [known, decode] : *table) {
+      if (known == name) return {decode, per_thread};
+    }
+  }
+  return {};
+}
+
 // CUPTI 13 names nothing before it has begun, and a number that is retired may have no name.
 void number_the_calls() {
   static bool done = false;
@@ -69,10 +88,10 @@ void number_the_calls() {
     const char* name = nullptr;
     if (cupti("cuptiGetCallbackName", kDriverCalls, number, &name) != 0 || name == nullptr)
       continue;
-    calls[number] = watched_call_named(name);
+    calls[number] = call_named(name);
     done |= std::string_view(name) == "cuLaunchKernel";
   }
-  // A watch that hears nothing would take every stream for idle, and poison blocks still in use.
+  // A checker that heard nothing would take every stream for idle, and poison blocks still in use.
   if (!done) throw Error("CUPTI does not name the driver's calls.");
 }
 
@@ -83,14 +102,14 @@ void watch_cuda_calls(const std::string& cupti_path) {
   if (!can_describe_kernels()) throw Error("The NVIDIA driver is older than CUDA 12.4.");
   if (library == nullptr) library = dlopen(cupti_path.c_str(), RTLD_NOW);
   if (library == nullptr) throw Error(std::string("CUPTI cannot be loaded (") + dlerror() + ").");
-  const Waiting waiting;  // CUPTI may wait for streams or callbacks, and those for the GIL.
+  const Waiting waiting;  // CUPTI may wait for streams or callbacks, which may need the GIL.
   void* ours = nullptr;
   require(cupti("cuptiSubscribe", &ours, &on_call, nullptr), "cuptiSubscribe");
   Rollback unsubscribe([&] { cupti("cuptiUnsubscribe", ours); });
   number_the_calls();
-  // Single callbacks, since the whole domain would slow every call that a library makes.
+  // Callbacks are enabled singly, since the whole domain would slow every call of a library.
   for (std::uint32_t number = 0; number < kMostCalls; ++number) {
-    if (calls[number].tell == nullptr) continue;
+    if (calls[number].decode == nullptr) continue;
     require(cupti("cuptiEnableCallback", 1U, ours, kDriverCalls, number), "cuptiEnableCallback");
   }
   unsubscribe.dismiss();

@@ -1,14 +1,14 @@
 #pragma once
 
-// Tells the observer of every library's calls to the CUDA driver, through CUPTI's callbacks. CUPTI
-// is opened at run time, and the build needs none of its headers.
+// To watch is to tell the observer of every library's calls to the CUDA driver, through CUPTI's
+// callbacks. CUPTI is opened at run time, and the build needs none of its headers.
 
 #include <string>
 
 namespace gpuheap {
 
-// Throws the cause if that cannot be done: CUPTI takes one subscriber, which a profiler may be.
-// Calls of these two must not overlap.
+// Throws the cause if calls cannot be watched: CUPTI takes one subscriber, and a profiler may have
+// come first. Calls of these two functions must not overlap.
 void watch_cuda_calls(const std::string& cupti_path);
 void stop_watching_cuda_calls();
 

@@ -21,7 +21,7 @@ std::optional<bool> was_write([[maybe_unused]] void* context) {
 #endif
 }
 
-// It allocates and locks, which is safe for a guard: the fault is then in the program's own access.
+// The handler allocates and locks. That is safe, since only the program's own code touches a guard.
 void on_fault(int signal, siginfo_t* fault, void* context) {
   const bool was_sent = fault->si_code <= 0;
   const bool in_own_calls = work_observer(DriverKind::Host) == nullptr;
@@ -29,7 +29,7 @@ void on_fault(int signal, siginfo_t* fault, void* context) {
       checker(DriverKind::Host)->touched_guard(address_of(fault->si_addr), was_write(context))) {
     return;
   }
-  // Once only, since that handler may pass the signal back to this one.
+  // The earlier handler is tried only once, since it may pass the signal back to this one.
   const struct sigaction next = std::exchange(earlier_handler, {});
   sigaction(signal, &next, nullptr);
   if (was_sent) raise(signal);
@@ -40,7 +40,7 @@ void on_fault(int signal, siginfo_t* fault, void* context) {
 void catch_host_faults() {
   struct sigaction ours{};
   ours.sa_sigaction = on_fault;
-  // Not on the alternate stack, which is small. An overflow of the real one then kills at once.
+  // The alternate stack is too small for the handler. A stack overflow therefore kills at once.
   ours.sa_flags = SA_SIGINFO;
   struct sigaction before{};
   sigaction(SIGSEGV, &ours, &before);

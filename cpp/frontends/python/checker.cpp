@@ -1,5 +1,6 @@
 // What gpuheap/_checking needs.
 
+#include <cxxabi.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -37,18 +38,24 @@ void start(bool precise, bool guard, bool guard_before, nb::handle prepare_gpu,
   });
 }
 
-// The checker hears first that it is blind, and last that it sees.
+// The checker must never believe that it hears of calls while it does not.
 void watch_calls(const std::optional<nb::bytes>& cupti) {
-  WorkObserver& watcher = check::checker(DriverKind::Cuda)->watcher();
-  if (!cupti) watcher.set_watching(false);
+  WorkObserver& observer = check::checker(DriverKind::Cuda)->observer();
+  if (!cupti) observer.set_watching(false);
   cupti ? watch_cuda_calls(cupti->c_str()) : stop_watching_cuda_calls();
-  if (cupti) watcher.set_watching(true);
+  if (cupti) observer.set_watching(true);
 }
 
 nb::bytes evidence() {
-  std::string lines;
-  for (const DriverKind kind : kDriverKinds) lines += check::checker(kind)->evidence();
-  return nb::bytes(lines.data(), lines.size());
+  std::string rows;
+  for (const DriverKind kind : kDriverKinds) rows += check::checker(kind)->evidence();
+  return nb::bytes(rows.data(), rows.size());
+}
+
+nb::bytes demangle(const nb::bytes& symbol) {
+  const std::unique_ptr<char, decltype(&std::free)> name(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
+  return name != nullptr ? nb::bytes(name.get()) : symbol;
 }
 
 }  // namespace
@@ -77,6 +84,7 @@ void bind_checker(nb::module_& module) {
     for (const DriverKind kind : kDriverKinds) check::checker(kind)->verify(last);
   });
   module.def("evidence", &evidence);
+  module.def("demangle", &demangle);
 }
 
 }  // namespace gpuheap::bindings

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpuheap._analysis.findings import Finding, Mention, gravest_first
 from gpuheap._checking import advice, wording
-from gpuheap._checking.evidence import Block, Deed, Evidence, Tally
+from gpuheap._checking.evidence import Block, CallSite, Evidence, Tally
 
 # Data may match the poison at the very edge of what was overwritten.
 _SLACK = 16
@@ -91,7 +91,7 @@ def _story(tally: Tally) -> object:
 
 def _folded(tallies: list[Tally]) -> Tally:
     return tallies[0]._replace(
-        suspects=tuple(dict.fromkeys(deed for tally in tallies for deed in tally.suspects)),
+        suspects=tuple(dict.fromkeys(call for tally in tallies for call in tally.suspects)),
         sightings=sum(tally.sightings for tally in tallies),
         blocks=sum(tally.blocks for tally in tallies),
         total_bytes=sum(tally.total_bytes for tally in tallies),
@@ -128,16 +128,16 @@ def _trail(tally: Tally) -> Iterator[Mention]:
         yield Mention("freed", tally.block.freed_at)
     if tally.culprit and tally.culprit.site:
         yield Mention("used", tally.culprit.site)
-    for deed in tally.suspects:
-        if deed.site:
-            yield Mention("suspect", deed.site, deed.name and wording.kernel_name(deed.name))
+    for call in tally.suspects:
+        if call.site:
+            yield Mention("suspect", call.site, call.name and wording.kernel_name(call.name))
     for other in tally.other_blocks:
         if other.allocated_at:
             yield Mention("also given", other.allocated_at)
 
 
-def _sanitizer_command(tally: Tally, deeds: Iterable[Deed], command: list[str]) -> str | None:
-    symbols = dict.fromkeys(deed.symbol for deed in deeds if deed.kind == "kernel")
+def _sanitizer_command(tally: Tally, calls: Iterable[CallSite], command: list[str]) -> str | None:
+    symbols = dict.fromkeys(call.symbol for call in calls if call.kind == "kernel")
     option = _EXPOSED_BY.get(wording.KINDS[tally.what])
     if not symbols or option is None:
         return None

@@ -1,12 +1,26 @@
-"""What the native checker has seen, as cpp/check/evidence.cpp writes it."""
+"""What the native checker has seen, read from the rows that cpp/check/evidence.cpp writes.
+
+Every field ends in a zero byte, so no text needs escaping. The rows and their parts are:
+
+    "coverage", the fields of `Coverage`
+    "tally", driver, number, what, sure, blocks and call sites, "end", the last six of `Tally`
+    a block:     "block" or "other", the first six of `Block`, the stacks of its allocation and free
+    a call site: "culprit", "earlier" or "suspect", kind, whether it has a symbol, symbol, stack
+    a stack:     "frame", file, line and function for each call, innermost first, and then "end"
+"""
 
 import contextlib
-import json
 import linecache
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpuheap import _core
 from gpuheap._analysis.calls import Site
 from gpuheap._base.frames import Frame, innermost_own
+
+# In the order of `Work::Kind` in cpp/record/work_observer.hpp.
+_WORK_KINDS = "kernel", "function", "graph", "upload", "download", "copy", "fill", "call"
 
 
 class Block(NamedTuple):
@@ -24,8 +38,10 @@ class Block(NamedTuple):
         return self.end - self.begin
 
 
-class Deed(NamedTuple):
-    kind: str  # "kernel", "function", "graph", "upload", "download", "copy", "fill" or "call".
+class CallSite(NamedTuple):
+    """One kind of work from one place in the program."""
+
+    kind: str  # One of `_WORK_KINDS`.
     name: str | None
     symbol: str | None
     site: Site | None
@@ -34,13 +50,13 @@ class Deed(NamedTuple):
 class Tally(NamedTuple):
     """Sightings that differ only in their block. The first one is the example."""
 
-    key: tuple[str, int]
+    key: tuple[int, int]  # The driver's number, and the tally's.
     what: str
     block: Block | None
     other_blocks: tuple[Block, ...]
-    culprit: Deed | None
-    earlier: Deed | None
-    suspects: tuple[Deed, ...]
+    culprit: CallSite | None
+    earlier: CallSite | None
+    suspects: tuple[CallSite, ...]
     sure: bool
     begin: int
     end: int
@@ -51,7 +67,7 @@ class Tally(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    driver: str
+    driver: int
     blocks: int
     unchecked_blocks: int
     unguarded_blocks: int
@@ -69,42 +85,61 @@ class Evidence(NamedTuple):
     coverage: list[Coverage]
 
 
-def parse(lines: bytes) -> Evidence:
-    """A later line about the same thing has the newer counts."""
+def parse(rows: bytes) -> Evidence:
+    """A later row about the same thing has the newer counts."""
     tallies, coverage = {}, {}
-    for line in lines.split(b"\n"):
-        # The last line of a process that was killed may be cut short.
-        with contextlib.suppress(json.JSONDecodeError):
-            fields = json.loads(line.decode(errors="surrogateescape"))
-            if "what" in fields:
-                tallies[fields["driver"], fields["number"]] = fields
-            else:
-                coverage[fields["driver"]] = Coverage(**fields)
-    return Evidence([_tally(key, each) for key, each in tallies.items()], list(coverage.values()))
+    fields = iter(rows.decode(errors="surrogateescape").split("\0")[:-1])
+    for kind in fields:
+        # A row may be cut short, if its process was killed or the disk was full.
+        with contextlib.suppress(StopIteration, ValueError, IndexError):
+            if kind == "tally":
+                tally = _tally(fields)
+                tallies[tally.key] = tally
+            elif kind == "coverage":
+                driver, *counts, finished, left_work_behind = _numbers(fields, 8)
+                ending = bool(finished), bool(left_work_behind), next(fields)
+                coverage[driver] = Coverage._make([driver, *counts, *ending])
+    return Evidence(list(tallies.values()), list(coverage.values()))
 
 
-def _tally(key: tuple[str, int], fields: dict[str, Any]) -> Tally:
-    return Tally(
-        **{name: fields.get(name) for name in Tally._fields}  # type: ignore[arg-type]
-    )._replace(
-        key=key,
-        block=fields["block"] and _block(fields["block"]),
-        other_blocks=tuple(map(_block, fields["other_blocks"])),
-        culprit=fields["culprit"] and _deed(fields["culprit"]),
-        earlier=fields["earlier"] and _deed(fields["earlier"]),
-        suspects=tuple(dict.fromkeys(map(_deed, fields["suspects"]))),
+def _numbers(fields: Iterator[str], count: int) -> list[int]:
+    return [int(next(fields)) for _ in range(count)]
+
+
+def _tally(fields: Iterator[str]) -> Tally:
+    driver, number = _numbers(fields, 2)
+    what, sure = next(fields), next(fields) == "1"
+    parts = defaultdict[str, list[Any]](list)
+    while (role := next(fields)) != "end":
+        parts[role].append(_block(fields) if role in ("block", "other") else _call_site(fields))
+    block, culprit, earlier = (
+        next(iter(parts[role]), None) for role in ("block", "culprit", "earlier")
     )
+    others, suspects = tuple(parts["other"]), tuple(dict.fromkeys(parts["suspect"]))
+    example = what, block, others, culprit, earlier, suspects, sure
+    return Tally._make([(driver, number), *example, *_numbers(fields, 6)])
 
 
-def _block(fields: dict[str, Any]) -> Block:
-    allocated, freed = _site(fields.pop("allocated")), _site(fields.pop("freed") or [])
-    return Block(**fields, allocated_at=allocated, freed_at=freed)
+def _block(fields: Iterator[str]) -> Block:
+    return Block._make([*_numbers(fields, 5), next(fields), _site(fields), _site(fields)])
 
 
-def _deed(fields: dict[str, Any]) -> Deed:
-    return Deed(fields["kind"], fields["name"], fields["symbol"], _site(fields["stack"]))
+def _call_site(fields: Iterator[str]) -> CallSite:
+    (kind, has_symbol), symbol, site = _numbers(fields, 2), next(fields), _site(fields)
+    if not has_symbol:
+        return CallSite(_WORK_KINDS[kind], None, None, site)
+    return CallSite(_WORK_KINDS[kind], _demangled(symbol), symbol, site)
 
 
-def _site(stack: list[list[Any]]) -> Site | None:
-    own = innermost_own(list(map(Frame._make, stack)))
+def _demangled(symbol: str) -> str:
+    if not symbol.startswith("_Z"):  # The demangler would take a plain name such as "f" for a type.
+        return symbol
+    return _core.demangle(symbol.encode(errors="surrogateescape")).decode(errors="surrogateescape")
+
+
+def _site(fields: Iterator[str]) -> Site | None:
+    stack = []
+    while next(fields) == "frame":
+        stack.append(Frame(next(fields), int(next(fields)), next(fields)))
+    own = innermost_own(stack[::-1])
     return own and Site(own.file, own.line, linecache.getline(own.file, own.line).strip())

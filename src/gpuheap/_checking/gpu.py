@@ -44,7 +44,7 @@ def prepare(device: int) -> tuple[int, int] | None:
 
 
 def stop_watching() -> bool:
-    """Return whether it was."""
+    """Return whether calls were being watched."""
     global _watching
     with _lock:
         was_watching, _watching = _watching, False
@@ -54,7 +54,7 @@ def stop_watching() -> bool:
 
 
 def _leave_cupti_to_parent() -> None:
-    """Its locks, and ours, may have stayed with a thread that the fork did not copy."""
+    """CUPTI's locks, and ours, may have stayed with a thread that the fork did not copy."""
     global _lock, _watching
     _lock, _watching = threading.RLock(), False
 
@@ -82,7 +82,7 @@ def _try_watching() -> Error | None:
 
 
 def _cupti_libraries() -> Iterator[str]:
-    """One that a library has loaded comes first, since a process can use only one."""
+    """A CUPTI that a library has loaded comes first, since a process can use only one."""
     if chosen := os.environ.get(CUPTI_VARIABLE):
         yield chosen
     yield from re.findall(r"/.*/libcupti\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.M)

@@ -32,7 +32,7 @@ class Session:
         self.mode = mode
         self.rules: list[Rule] = []
         self.lost_context = False  # As of the last `verify`.
-        self._told: dict[tuple[str, int], int] = {}
+        self._told: dict[tuple[int, int], int] = {}
         _core.start_checker(*mode, gpu.prepare, arguments_of)
         os.register_at_fork(after_in_child=self._told.clear)
         exits.at_exit(self._finish)

@@ -58,8 +58,8 @@ class Verdict(NamedTuple):
 def judge(
     processes: list[bytes], command: list[str], rules: Sequence[Rule], notes: Sequence[str]
 ) -> Verdict:
-    """Any of a run's `notes` tells of something that escaped the heap, or the watch."""
-    seen = [evidence.parse(lines) for lines in processes]
+    """Each of a run's `notes` tells of memory or calls that the checker did not see."""
+    seen = [evidence.parse(rows) for rows in processes]
     found = findings_of(seen, command)
     kept = without_suppressed(found, rules)
     coverage = [

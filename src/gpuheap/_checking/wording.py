@@ -3,7 +3,7 @@
 import re
 
 from gpuheap._base.text import counted
-from gpuheap._checking.evidence import Block, Deed, Tally
+from gpuheap._checking.evidence import Block, CallSite, Tally
 
 KINDS = {
     **dict.fromkeys(["overrun", "underrun", "overread", "refused-range", "fault"], "out-of-bounds"),
@@ -98,14 +98,14 @@ def _about_block(tally: Tally, block: Block) -> str:
             )
 
 
-def _who(deed: Deed | None) -> str:
-    if deed is None:
+def _who(call: CallSite | None) -> str:
+    if call is None:
         return "Something"
-    if deed.name is None:
-        return "An upload" if deed.kind == "upload" else f"A {deed.kind}"
+    if call.name is None:
+        return "An upload" if call.kind == "upload" else f"A {call.kind}"
     # The finding has the whole name, which can fill a screen.
-    name = kernel_name(deed.name).removeprefix("void ").replace("(anonymous namespace)::", "")
-    return f"The {deed.kind} {(re.split(r'(?<=.)[<(]', name)[0])[:_LONGEST_NAME]}"
+    name = kernel_name(call.name).removeprefix("void ").replace("(anonymous namespace)::", "")
+    return f"The {call.kind} {(re.split(r'(?<=.)[<(]', name)[0])[:_LONGEST_NAME]}"
 
 
 def _how_to_learn_who(tally: Tally) -> str:

@@ -1,4 +1,4 @@
-#include "check/copies.hpp"
+#include "check/copy_advisor.hpp"
 
 #include <bit>
 #include <cstring>
@@ -13,11 +13,7 @@ void remember(std::deque<Item>& latest, const Item& item) {
   if (latest.size() > kRemembered) latest.pop_back();
 }
 
-bool has(const std::deque<std::uint64_t>& hashes, std::uint64_t hash) {
-  return std::ranges::find(hashes, hash) != hashes.end();
-}
-
-// Returns whether it is new.
+// Returns whether the item is new.
 bool add_within_bounds(std::unordered_set<std::uint64_t>& known, std::uint64_t item) {
   constexpr std::size_t kMostKnown = 1 << 16;
   if (known.size() == kMostKnown) known.clear();
@@ -28,15 +24,15 @@ std::uint64_t hash_of(Address begin, std::size_t size) {
   return std::hash<std::string_view>{}({static_cast<const char*>(pointer_to(begin)), size});
 }
 
-std::uint64_t glimpse_of(Span host) {
+std::uint64_t sample_of(Span host) {
   constexpr std::size_t kPieces = 16;
   constexpr std::size_t kPiece = 256;
-  std::uint64_t glimpse = host.size();
+  std::uint64_t sample = host.size();
   for (std::size_t piece = 0; piece < kPieces; ++piece) {
     const std::size_t offset = (host.size() - kPiece) / (kPieces - 1) * piece;
-    glimpse = std::rotl(glimpse, 1) + hash_of(host.begin + offset, kPiece);
+    sample = std::rotl(sample, 1) + hash_of(host.begin + offset, kPiece);
   }
-  return glimpse;
+  return sample;
 }
 
 }  // namespace
@@ -50,7 +46,7 @@ std::optional<Content> Content::of(const Rows& host_side) {
   const auto* bytes = static_cast<const char*>(pointer_to(host_side.address));
   const bool uniform = std::memcmp(bytes, bytes + kWidestElement, size - kWidestElement) == 0;
   if (!uniform && size > kCheapToHash) {
-    return Content{host_side.span(), glimpse_of(host_side.span())};
+    return Content{host_side.span(), sample_of(host_side.span())};
   }
   const std::uint64_t hash = hash_of(host_side.address, uniform ? kWidestElement : size);
   return Content{host_side.span(), hash, hash, uniform};
@@ -58,33 +54,33 @@ std::optional<Content> Content::of(const Rows& host_side) {
 
 void Content::hash_in_full() { hash = hash_of(host.begin, host.size()); }
 
-bool Copies::has_seen_the_like(const Content& content) {
-  return !add_within_bounds(glimpses_, content.glimpse);
+bool CopyAdvisor::has_seen_sample(const Content& content) {
+  return !add_within_bounds(samples_, content.sample);
 }
 
-void Copies::uploaded(const Copy& upload) {
+void CopyAdvisor::uploaded(const Copy& upload) {
   const Content& content = upload.content;
   const Span host = content.host;
   if (written_by_streams_.contains(host.begin)) return;
-  const bool was_the_hosts = has(upload_glimpses_, content.glimpse);
-  remember(upload_glimpses_, content.glimpse);
+  const bool was_the_hosts = contains(upload_samples_, content.sample);
+  remember(upload_samples_, content.sample);
   if (!content.hash) return;
   const std::uint64_t hash = *content.hash;
-  Sighting seen{.bytes = host, .culprit = upload.deed, .nanoseconds = upload.nanoseconds};
-  // Bytes that were the host's before they went down may be sent from its own copy.
+  Sighting seen{.bytes = host, .culprit = upload.site, .nanoseconds = upload.nanoseconds};
+  // Bytes that the host had before the download may come from its own copy, and made no round trip.
   const auto download = std::ranges::find_if(downloads_, [&](const Copy& earlier) {
     return earlier.content.hash == hash && earlier.content.host.size() == host.size() &&
            (earlier.content.host == host || (!content.uniform && !was_the_hosts));
   });
-  std::deque<std::uint64_t>& from_here = uploads_by_deed_[upload.deed];
+  std::deque<std::uint64_t>& from_here = uploads_by_site_[upload.site];
   if (download != downloads_.end()) {
     seen.what = "round-trip";
-    seen.earlier = download->deed;
+    seen.earlier = download->site;
     seen.nanoseconds += download->nanoseconds;
     downloads_.erase(download);
   } else if (content.uniform) {
     seen.what = "constant-upload";
-  } else if (has(from_here, hash)) {
+  } else if (contains(from_here, hash)) {
     seen.what = "repeated-upload";
   } else {
     remember(from_here, hash);
@@ -92,17 +88,18 @@ void Copies::uploaded(const Copy& upload) {
   if (*seen.what != '\0') evidence_.add(seen);
 }
 
-void Copies::downloaded(const Copy& download) { remember(downloads_, download); }
+void CopyAdvisor::downloaded(const Copy& download) { remember(downloads_, download); }
 
-void Copies::will_download_to(Address host) { add_within_bounds(written_by_streams_, host); }
+void CopyAdvisor::will_download_to(Address host) { add_within_bounds(written_by_streams_, host); }
 
-void Copies::was_not_asynchronous(DeedId deed, std::size_t nbytes, std::int64_t nanoseconds) {
+void CopyAdvisor::was_not_asynchronous(CallSiteId site, std::size_t nbytes,
+                                       std::int64_t nanoseconds) {
   if (nbytes <= kLargestInlineUpload) return;
   unawaited_[this_threads_number()] = {
-      .what = "pageable-copy", .bytes{0, nbytes}, .culprit = deed, .nanoseconds = nanoseconds};
+      .what = "pageable-copy", .bytes{0, nbytes}, .culprit = site, .nanoseconds = nanoseconds};
 }
 
-void Copies::thread_went_on() {
+void CopyAdvisor::thread_went_on() {
   if (unawaited_.empty()) return;
   if (const auto copy = unawaited_.extract(this_threads_number())) evidence_.add(copy.mapped());
 }

@@ -1,10 +1,10 @@
-// The calls that queue work: launches, copies and fills.
+// Decodes the calls that queue work: launches, copies and fills.
 
 #include <cstring>
 #include <utility>
 
-#include "check/cuda/cuda_calls.hpp"
-#include "check/cuda/cuda_inquiries.hpp"
+#include "check/cuda/call.hpp"
+#include "check/cuda/kernels.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {
@@ -13,81 +13,50 @@ namespace {
 using Call = const CudaCall&;
 using Kind = Work::Kind;
 
-// From a call's start to its end.
-struct Pending {
-  std::optional<Work> work;
-  std::vector<Word> words;
-};
-thread_local Pending pending;
-
-// `describe` runs at the start of the call only.
-template <class Describe>
-void tell(Call call, StreamHandle stream, Describe describe) {
-  if (!call.over) {
-    pending.work.reset();
-    pending.words.clear();
+// The work that a thread is queuing, from the start of its call to the end.
+class PendingWork {
+ public:
+  // `describe` runs at the start of the call only.
+  template <class Describe>
+  void tell(Call call, StreamHandle stream, Describe describe) {
+    if (call.over) return finish(call);
+    work_.reset();
+    words.clear();
     Work work{.queue = call.queue(stream)};
-    work.capture = work.queue.device->streams().capture_id(work.queue.stream);
+    work.capture = capture_on(work.queue);
     describe(work);
-    work.words = pending.words;
-    call.observer.before(pending.work.emplace(work));
-    return;
+    work.words = words;
+    call.observer.before(work_.emplace(work));
   }
-  const std::optional<Work> work = std::exchange(pending.work, std::nullopt);
-  if (!work) return;  // The watch began in the middle of the call.
-  for (const Word& word : pending.words) {
-    if (std::memcmp(word.place, &word.value, sizeof word.value) == 0) continue;
-    std::memcpy(word.place, &word.value, sizeof word.value);
+
+  std::vector<Word> words;
+
+ private:
+  void finish(Call call) {
+    const std::optional<Work> work = std::exchange(work_, std::nullopt);
+    if (!work) return;  // CUPTI was subscribed to in the middle of the call.
+    // The program gets back every argument that the observer has replaced by a trap.
+    for (const Word& word : words) {
+      if (std::memcmp(word.place, &word.value, sizeof word.value) == 0) continue;
+      std::memcpy(word.place, &word.value, sizeof word.value);
+    }
+    call.observer.after(*work, call.succeeded);
   }
-  call.observer.after(*work, call.succeeded);
-}
+
+  std::optional<Work> work_;
+};
+thread_local PendingWork pending;
 
 // Launches.
 
-void scan(char* argument, KernelFacts::Parameter parameter) {
-  // Room for a few pointers, or for one array with its shape, and for no unused slots.
-  constexpr std::size_t kLargestPlain = 64;
-  constexpr Address kLowestPointer = Address{1} << 32;
-  constexpr Address kHighestPointer = Address{1} << 57;
-  const std::size_t first = round_up(parameter.offset, sizeof(Address)) - parameter.offset;
-  for (std::size_t at = first; at + sizeof(Address) <= parameter.size; at += sizeof(Address)) {
-    Address value = 0;
-    std::memcpy(&value, argument + at, sizeof value);
-    if (value < kLowestPointer || value >= kHighestPointer) continue;
-    const auto slot = static_cast<std::uint16_t>((parameter.offset + at) / sizeof(Address));
-    pending.words.push_back({value, argument + at, parameter.size > kLargestPlain,
-                             parameter.size == sizeof value, slot});
-  }
-}
-
-// cuBLAS passes all its arguments in one buffer, which `extra` names.
-std::span<char> packed_arguments(void** extra) {
-  char* buffer = nullptr;
-  std::size_t size = 0;
-  for (; extra != nullptr && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
-    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = static_cast<char*>(extra[1]);
-    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<std::size_t*>(extra[1]);
-  }
-  return {buffer, buffer != nullptr ? size : 0};
-}
-
 void launch(Call call, Address handle, StreamHandle stream, void** arguments, void** extra) {
-  tell(call, stream, [&](Work& work) {
-    const std::shared_ptr<const KernelFacts> kernel = describe_kernel(handle, call.symbol);
+  pending.tell(call, stream, [&](Work& work) {
     work.kind = Kind::Kernel;
-    work.name = kernel->name;
-    const std::span<char> packed = packed_arguments(extra);
-    for (std::size_t index = 0; const auto [offset, size] : kernel->parameters) {
-      if (arguments != nullptr) {
-        scan(static_cast<char*>(arguments[index++]), {offset, size});
-      } else if (offset < packed.size()) {
-        scan(&packed[offset], {offset, std::min(size, packed.size() - offset)});
-      }
-    }
+    work.name = read_launch(handle, call.symbol, arguments, extra, pending.words);
   });
 }
 
-// The seven numbers of its shape take four places.
+// The grid, the block and the size of shared memory are seven integers, which take four places.
 template <bool kHasExtra>
 void launch_plainly(Call call) {
   launch(call, call.argument(0), call.argument(5), call.argument<void**>(6),
@@ -102,11 +71,14 @@ void launch_with_configuration(Call call) {
 }
 
 void launch_graph(Call call) {
-  tell(call, call.argument(1), [&](Work& work) {
+  pending.tell(call, call.argument(1), [&](Work& work) {
     work.kind = Kind::Graph;
     work.graph = call.argument(0);
   });
 }
+
+// After an unload, a handle may name another kernel.
+void unload_kernels(Call /*call*/) { forget_kernels(); }
 
 // Copies and fills. A call that takes a stream has it last.
 
@@ -138,7 +110,7 @@ void describe_copy(Work& work, bool has_stream) {
 
 template <std::size_t kFrom, std::size_t kCount, std::size_t kStream>
 void copy_bytes(Call call) {
-  tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.to = {call.argument(0), call.argument(kCount)};
     work.from = {call.argument(kFrom), call.argument(kCount)};
     describe_copy(work, kStream != kNoStream);
@@ -147,7 +119,7 @@ void copy_bytes(Call call) {
 
 template <std::size_t kStream>
 void copy_rows(Call call) {
-  tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
     const auto* copy = call.argument<const CUDA_MEMCPY2D*>(0);
     if (copy == nullptr || copy->dstMemoryType == CU_MEMORYTYPE_ARRAY ||
         copy->srcMemoryType == CU_MEMORYTYPE_ARRAY) {
@@ -168,7 +140,7 @@ void copy_rows(Call call) {
 
 template <std::size_t kElement, std::size_t kStream>
 void fill_bytes(Call call) {
-  tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.kind = Kind::Fill;
     work.to = {call.argument(0), call.argument(2) * kElement};
   });
@@ -176,30 +148,33 @@ void fill_bytes(Call call) {
 
 template <std::size_t kElement, std::size_t kStream>
 void fill_rows(Call call) {
-  tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.kind = Kind::Fill;
     work.to = {call.argument(0), call.argument(3) * kElement, call.argument(4), call.argument(1)};
   });
 }
 
-// Its blocks are not looked for, but its stream has work that a fence must cover.
+// The blocks of such a call are not looked for, but its stream has work that a fence must cover.
 template <std::size_t kStream>
 void unknown_work(Call call) {
-  tell(call, stream_of<kStream>(call), [](Work& /*work*/) {});
+  pending.tell(call, stream_of<kStream>(call), [](Work& /*work*/) {});
 }
 
-// Likewise, but these take their stream first.
+// Like `unknown_work`, for the calls that take their stream first.
 void access_word(Call call) {
-  tell(call, call.argument(0), [](Work& /*work*/) {});
+  pending.tell(call, call.argument(0), [](Work& /*work*/) {});
 }
 
 }  // namespace
 
-const CallTable kCallsThatQueueWork{
+const CallTable kWorkCalls{
     {"cuLaunchKernel", launch_plainly<true>},
     {"cuLaunchCooperativeKernel", launch_plainly<false>},
     {"cuLaunchKernelEx", launch_with_configuration},
     {"cuGraphLaunch", launch_graph},
+    {"cuModuleUnload", unload_kernels},
+    {"cuLibraryUnload", unload_kernels},
+    {"cuCtxDestroy_v2", unload_kernels},
     {"cuMemcpy", copy_bytes<1, 2, kNoStream>},
     {"cuMemcpyHtoD_v2", copy_bytes<1, 2, kNoStream>},
     {"cuMemcpyDtoH_v2", copy_bytes<1, 2, kNoStream>},

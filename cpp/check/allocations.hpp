@@ -1,0 +1,166 @@
+#pragma once
+
+#include "check/host/host_faults.hpp"
+#include "check/waits.hpp"
+#include "driver/known_captures.hpp"
+
+namespace gpuheap::check {
+
+// Gives a device's sweeper, the first time that a block of it is to be checked. It runs with no
+// lock held, in any number of threads. Null leaves the device unchecked.
+using SweeperSource = std::function<std::unique_ptr<Sweeper>(Driver& driver)>;
+
+// Begins a checked block's life: borrows it from the heap, poisons it and hands it to the program.
+class Allocations {
+ public:
+  Allocations(State& state, Waits& waits, const SweeperSource& sweeper_of)
+      : state_(state), waits_(waits), sweeper_of_(sweeper_of) {}
+
+  // Returns zero if the block cannot be checked.
+  Address allocate(Heap& heap, const Request& request) {
+    if (!is_ready_for(heap.driver(), request)) return 0;
+    const StackId stack = current_stack();
+    Address renewed = 0;
+    state_.run([&] {
+      state_.call_sites.prefetch(stack);  // The same line usually launches a kernel next.
+      Checked* spare = state_.spares.take(heap, request);
+      if (spare == nullptr) return;
+      renewed = spare->layout.span.begin;
+      spare->allocated_at = stack;
+      spare->library = request.library;
+      hand_out(*spare, request.stream);
+    });
+    if (renewed != 0) return renewed;
+
+    const std::optional<Layout> layout = borrow(heap, request);
+    if (!layout) return 0;
+    const auto block = std::make_shared<Checked>(Checked{
+        .heap = &heap, .layout = *layout, .library = request.library, .allocated_at = stack});
+    if (!layout->poisoned && !poison_new(block)) return 0;
+    state_.run([&] {
+      if (layout->guard_mode != state_.options.guard_mode) ++state_.coverage.unguarded_blocks;
+      const bool has_guards = layout->guard_mode != GuardMode::RedZones;
+      if (state_.kind == DriverKind::Host && has_guards) catch_host_faults();
+      state_.blocks.add(block);
+      hand_out(*block, request.stream);
+    });
+    return layout->span.begin;
+  }
+
+  // Gives the heap its freed blocks back. Those that a stalled stream holds up go untested.
+  void yield(Heap& heap) noexcept {
+    const auto has_none = [&] { return !state_.quarantine.has_blocks_of(heap); };
+    bool had_none = false;
+    state_.run([&] { had_none = has_none(); });
+    if (!had_none && !waits_.advance_until(Keep::Nothing, kPatience, has_none)) {
+      const State::Lock lock(state_);
+      ignoring_errors([&] { state_.coverage.unchecked_blocks += state_.quarantine.abandon(heap); });
+    }
+    ignoring_errors([&] { heap.release_guard_slots(); });
+  }
+
+ private:
+  bool is_ready_for(Driver& driver, const Request& request) {
+    const Unwatched own_calls;
+    // A fence over the device would break a capture, and the heap may not know of this one yet.
+    const StreamRef& stream = request.stream;
+    if (stream.driver_or(driver).streams().capture_id(stream.handle) != kNoCapture) return false;
+    bool known = false;
+    bool unable = false;
+    const bool running = state_.run([&] {
+      known = state_.sweeps.knows(driver);
+      if (state_.kind == DriverKind::Host || state_.quarantine.due() || waits_.is_stalled()) {
+        state_.quarantine.advance(Keep::WhatFits);
+      }
+      // During a stall no block leaves the quarantine, which would come to hold all the memory.
+      unable = without_sweeper_.contains(&driver) || waits_.is_stalled();
+    });
+    if (!running || unable) return false;
+    if (known) return true;
+    if (driver.captures().any_open()) return false;  // Loading a kernel could break a capture.
+    std::unique_ptr<Sweeper> sweeper = sweeper_of_(driver);
+    return state_.run([&] {
+      known = sweeper != nullptr;
+      if (!known) without_sweeper_.insert(&driver);
+      if (!known || state_.sweeps.knows(driver)) return;
+      state_.sweeps.add_device(driver, std::move(sweeper));
+      state_.rounds.add_device(driver);
+    }) && known;
+  }
+
+  // The quarantine moves blocks about, so a loop would need new aliases in every step, and each
+  // takes a millisecond to map. So stitching comes last, after some growth and after a wait.
+  std::optional<Layout> borrow(Heap& heap, const Request& request) {
+    GuardMode guard_mode = heap.stitching() ? state_.options.guard_mode : GuardMode::RedZones;
+    std::optional<Layout> layout;
+    const auto lends = [&](const Request& asked) {
+      layout = heap.lend(asked, guard_mode);
+      return layout.has_value();
+    };
+    Request whole = request;
+    whole.may_stitch = false;
+    Request reusing = whole;
+    reusing.effort = Effort::Reuse;
+    if (lends(reusing) || request.effort == Effort::Reuse) return layout;
+    if (may_grow_freely(heap.stats(), request.nbytes)) {
+      state_.run([&] { state_.quarantine.advance(Keep::WhatFits); });
+      if (lends(whole)) return layout;
+    }
+    const bool in_time = waits_.let_streams_catch_up([&] { return lends(reusing); });
+    if (layout || !in_time || lends(request)) return layout;
+    yield(heap);
+    if (lends(request) || guard_mode == GuardMode::RedZones) return layout;
+    guard_mode = GuardMode::RedZones;
+    lends(request);
+    return layout;
+  }
+
+  static bool may_grow_freely(const Stats& stats, std::size_t nbytes) {
+    constexpr std::size_t kPercentOfPeak = 124;
+    const std::size_t peak = std::max(stats.peak_live_bytes, stats.live_bytes + nbytes);
+    return stats.held_bytes + nbytes <= peak / 100 * kPercentOfPeak;
+  }
+
+  // Waits for the poison, since the program may use the block on any stream at once. If the wait
+  // times out, the quarantine keeps the block from everyone until the poison has landed.
+  bool poison_new(const CheckedPtr& block) {
+    const bool poisoned = waits_.sweep(kPatience, [&](Batches& batches) {
+      Batch& batch = batches[&block->driver()];
+      batch.poison(block->zone_before());
+      batch.poison(block->zone_after());
+      for (const Span part : block->parts_for_poison()) batch.poison(part);
+    });
+    if (poisoned) return true;
+    block->heap->withdraw_block(block->layout.span.begin);
+    block->named = true;
+    state_.run([&] {
+      state_.blocks.add(block);
+      state_.quarantine.count_live(*block);
+      state_.quarantine.admit(block);
+    });
+    return false;
+  }
+
+  void hand_out(Checked& block, const StreamRef& stream) {
+    if (stream.kind != StreamKind::Device) {
+      Track& own = state_.order.track({&stream.driver_or(block.driver()), stream.handle});
+      Order::learn_kind(own);
+      block.own = own.now.track;
+    }
+    block.serial = ++state_.coverage.blocks;
+    block.seen_throughout = state_.kind == DriverKind::Host || state_.rounds.watching();
+    if (state_.kind == DriverKind::Cuda &&
+        !Faults::can_trap(block.layout.span.begin, block.driver())) {
+      ++state_.coverage.untrappable_blocks;
+    }
+    state_.quarantine.count_live(block);
+    if (block.serial == 1) state_.evidence.save(state_.coverage);
+  }
+
+  State& state_;
+  Waits& waits_;
+  const SweeperSource& sweeper_of_;
+  std::set<const Driver*> without_sweeper_;
+};
+
+}  // namespace gpuheap::check

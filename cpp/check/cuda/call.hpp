@@ -1,0 +1,40 @@
+#pragma once
+
+#include "record/work_observer.hpp"
+
+namespace gpuheap {
+
+// A call of the CUDA driver. CUPTI shows it twice: before the driver has it, and when it is over.
+struct CudaCall {
+  WorkObserver& observer;
+  const void* arguments;  // A struct with a member for each parameter, in their order.
+  const char* symbol;
+  bool per_thread;  // Whether a null stream means the calling thread's own.
+  bool over;
+  bool succeeded;
+
+  // The `index`th argument, where those before it are all of eight bytes.
+  template <class Value = Address>
+  [[nodiscard]] Value argument(std::size_t index) const {
+    return *reinterpret_cast<const Value*>(static_cast<const Address*>(arguments) + index);
+  }
+  [[nodiscard]] Queue queue(StreamHandle stream) const {
+    return {&current_device(DriverKind::Cuda), resolve_default(stream, per_thread)};
+  }
+};
+
+// A decoder tells the observer what a call means. Tables name calls without "_ptsz" or "_ptds".
+using CallDecoder = void (*)(const CudaCall& call);
+using CallTable = std::initializer_list<std::pair<std::string_view, CallDecoder>>;
+extern const CallTable kWorkCalls;
+extern const CallTable kOrderCalls;
+extern const CallTable kGraphCalls;
+void decode_graph_edit(const CudaCall& call);
+
+// False on the host driver, whose streams never wait for each other unasked.
+bool joins_default_stream(Queue queue);
+inline CaptureId capture_on(Queue queue) {
+  return queue.device->streams().capture_id(queue.stream);
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,98 @@
+// Decodes the calls that order work, and those that end a stream or free memory.
+
+#include "base/lazy.hpp"
+#include "check/cuda/call.hpp"
+#include "driver/cuda/api.hpp"
+
+namespace gpuheap {
+namespace {
+
+using Call = const CudaCall&;
+
+// Events and waits in a capture are part of its graph, and order nothing now.
+bool is_captured(Queue queue) { return capture_on(queue) != kNoCapture; }
+
+void record_event(Call call) {
+  const Queue queue = call.queue(call.argument(1));
+  if (call.succeeded && !is_captured(queue)) call.observer.recorded(call.argument(0), queue);
+}
+
+void wait_for_event(Call call) {
+  const Queue queue = call.queue(call.argument(0));
+  if (call.succeeded && !is_captured(queue)) call.observer.waits_for(call.argument(1), queue);
+}
+
+void tell_of_wait(Call call, Queue queue) {
+  if (!call.over) call.observer.recorded(this_threads_event(), queue);
+  if (call.succeeded) call.observer.saw_done(this_threads_event());
+}
+
+void wait_for_stream(Call call) {
+  const Queue queue = call.queue(call.argument(0));
+  if (call.over || !is_captured(queue)) tell_of_wait(call, queue);
+}
+
+void wait_for_device(Call call) { tell_of_wait(call, call.queue(kEveryStream)); }
+
+template <std::size_t kEvent>
+void see_event(Call call) {
+  if (call.succeeded) call.observer.saw_done(call.argument(kEvent));
+}
+
+void free_memory(Call call) {
+  if (!call.over) call.observer.driver_will_free(call.argument(0));
+}
+
+void queue_host_function(Call call) { call.observer.will_queue_host_function(); }
+
+}  // namespace
+
+bool joins_default_stream(Queue queue) {
+  if (kind_of(*queue.device) != DriverKind::Cuda) return false;
+  if (queue.stream <= kPerThreadStream) return true;
+  using AskFlags = decltype(&cuStreamGetFlags);
+  static constinit Lazy<AskFlags> call;
+  const AskFlags ask =
+      call.get([] { return reinterpret_cast<AskFlags>(optional_cuda_call("cuStreamGetFlags")); });
+  unsigned flags = CU_STREAM_NON_BLOCKING;
+  ask(native(queue.stream), &flags);
+  return (flags & CU_STREAM_NON_BLOCKING) == 0;
+}
+
+const CallTable kOrderCalls{
+    {"cuEventRecord", record_event},
+    {"cuEventRecordWithFlags", record_event},
+    {"cuStreamWaitEvent", wait_for_event},
+    {"cuCtxRecordEvent",
+     [](Call call) {
+       if (call.succeeded) call.observer.recorded(call.argument(1), call.queue(kEveryStream));
+     }},
+    {"cuCtxWaitEvent",
+     [](Call call) {
+       if (call.succeeded) call.observer.waits_for(call.argument(1), call.queue(kEveryStream));
+     }},
+    {"cuEventQuery", see_event<0>},
+    {"cuEventSynchronize", see_event<0>},
+    {"cuEventElapsedTime", see_event<2>},
+    {"cuEventElapsedTime_v2", see_event<2>},
+    {"cuStreamQuery", wait_for_stream},
+    {"cuStreamSynchronize", wait_for_stream},
+    {"cuCtxSynchronize", wait_for_device},
+    {"cuCtxSynchronize_v2", wait_for_device},
+    {"cuMemFree_v2",
+     [](Call call) {
+       free_memory(call);
+       // It waits for the device, except with null, which libraries pass only to start CUDA.
+       if (call.argument(0) != 0) wait_for_device(call);
+     }},
+    {"cuMemFreeAsync", free_memory},
+    {"cuStreamDestroy_v2",
+     [](Call call) {
+       if (!call.over) call.observer.will_destroy(call.queue(call.argument(0)));
+     }},
+    {"cuLaunchHostFunc", queue_host_function},
+    {"cuLaunchHostFunc_v2", queue_host_function},
+    {"cuStreamAddCallback", queue_host_function},
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,164 @@
+#pragma once
+
+#include <cstring>
+
+#include "check/references.hpp"
+#include "check/state.hpp"
+
+namespace gpuheap::check {
+
+// What a thread remembers between the start and the end of a call that queues work.
+struct WorkUnderWay {
+  CallSiteId site = kNoCallSite;
+  TrackId track = kNoTrack;
+  std::vector<CheckedPtr> to_test;
+  std::vector<CheckedPtr> live;
+  std::vector<CheckedPtr> trapped;
+  bool may_fault = false;
+  std::int64_t began_ns = 0;
+
+  // The vectors keep their capacity, so that a launch allocates nothing.
+  void clear() {
+    site = kNoCallSite;
+    track = kNoTrack;
+    may_fault = false;
+    for (auto* blocks : {&to_test, &live, &trapped}) blocks->clear();
+  }
+};
+
+// Checks one piece of work against the blocks that it refers to, and queues sweeps around it.
+class WorkCheck {
+ public:
+  WorkCheck(State& state, const Work& work, WorkUnderWay& now)
+      : state_(state), work_(work), now_(now) {}
+
+  void before(const References& references) {
+    Track& track = state_.order.track(work_.queue);
+    if (work_.kind == Kind::Kernel) track.queue.device = work_.queue.device;
+    now_.track = track.now.track;
+    const Moment moment = state_.order.advance(track);
+    track.unfenced = true;
+    state_.rounds.add_device(*work_.queue.device);
+
+    if (state_.options.precise && work_.kind == Kind::Kernel) {
+      state_.quarantine.poison_latest_before(track, batch_);
+    }
+    for (const Reference& each : references) {
+      each.block->stage == Stage::Live ? check_live(each, track, moment) : check_freed(each, track);
+    }
+    state_.sweeps.send(batch_, work_.queue);
+
+    const bool closely = state_.options.precise || state_.options.guard_mode != GuardMode::RedZones;
+    const bool on_gpu = work_.kind == Kind::Kernel || work_.kind == Kind::Graph;
+    now_.may_fault =
+        on_gpu && (closely || !now_.trapped.empty()) && state_.sweeps.knows(*track.queue.device);
+    if (now_.may_fault) state_.faults.begin(track, {now_.site, now_.live, now_.trapped});
+  }
+
+  void after(bool queued) {
+    Track* track = state_.order.find(now_.track);
+    if (track == nullptr) return;  // The work was captured, or another thread ended the track.
+    track->unfenced = true;        // Another thread's fence may have come before the work itself.
+    if (now_.may_fault) state_.faults.end(*track, queued);
+    for (const CheckedPtr& block : now_.to_test) {
+      if (!queued || block->stage > Stage::Poisoned) continue;
+      const bool was_live = contains(now_.live, block);
+      was_live ? batch_.test_zones(*block, now_.site) : batch_.test_body(*block, now_.site);
+      if (block->quarantined()) state_.quarantine.was_swept_on(*block, *track);
+    }
+    state_.sweeps.send(batch_, work_.queue);
+    state_.sweeps.read_logs();
+  }
+
+ private:
+  using Kind = Work::Kind;
+
+  void check_live(const Reference& reference, const Track& track, Moment moment) {
+    Checked& block = *reference.block;
+    state_.races.judge_use(block, track);
+    // Both drivers are done with pageable memory when the call returns.
+    const bool is_host_side = (work_.kind == Kind::Upload && reference.rows == &work_.from) ||
+                              (work_.kind == Kind::Download && reference.rows == &work_.to);
+    if (!is_host_side) note_use(reference, moment);
+    if (reference.rows != nullptr) return check_copy(block, *reference.rows, reference.site);
+    add_once(now_.live, reference.block);
+    if (!state_.options.precise || &block.driver() != work_.queue.device) return;
+    add_once(now_.to_test, reference.block);
+    // The program itself can write to host memory, and the function must not be blamed for that.
+    if (work_.kind == Kind::Function) batch_.test_zones(block);
+  }
+
+  void note_use(const Reference& reference, Moment moment) {
+    Checked& block = *reference.block;
+    std::erase_if(block.uses, [&](const Use& use) {
+      const bool is_superseded = use.moment.track == moment.track && use.sure == reference.sure;
+      return is_superseded || state_.order.known_done(use.moment);
+    });
+    block.uses.push_back({moment, reference.site, reference.sure});
+    if (reference.rows == nullptr) add_suspect(block.given_to, reference.site);
+  }
+
+  void check_copy(Checked& block, const Rows& rows, CallSiteId site) {
+    const Span own = block.layout.span;
+    const Span touched = rows.span();
+    if (touched.begin < own.begin || touched.end > own.end) {
+      const bool under = touched.begin < own.begin;
+      const Span beyond = under ? Span{touched.begin, std::min(touched.end, own.begin)}
+                                : Span{std::max(touched.begin, own.end), touched.end};
+      const char* what = &rows == &work_.from ? "overread" : under ? "underrun" : "overrun";
+      return state_.evidence.add({what, &block, beyond, site});
+    }
+    Span& written = block.written;
+    if (&rows == &work_.to) {
+      const Address end = rows.has_gaps() ? rows.row(rows.height) : touched.end;  // With padding.
+      written = {written.size() > 0 ? std::min(written.begin, touched.begin) : touched.begin,
+                 std::max(written.end, end)};
+    }
+    if (work_.kind == Kind::Download && &block.driver() == work_.queue.device) {
+      batch_.probe_download(block, rows, site);
+    }
+  }
+
+  // A copy that refers to a freed block is an error, but a kernel may ignore its argument. So the
+  // pointer leads to a trap during the launch, or the block's poison is tested after it.
+  void check_freed(const Reference& reference, Track& track) {
+    const auto& [freed, site, sure, word, rows] = reference;
+    Checked& block = *freed;
+    if (block.stage == Stage::Captured || block.heap == nullptr) return;
+    if (rows != nullptr) {
+      const char* what = rows == &work_.to ? "stale-write" : "stale-read";
+      return state_.evidence.add({what, &block, rows->span(), site});
+    }
+    if (work_.kind == Kind::Graph) {
+      state_.evidence.add({"replay", &block, block.layout.span, now_.site, {}, sure, site});
+    } else if (word->place != nullptr && word->value == block.layout.span.begin) {
+      const Address trap = state_.faults.trap_for(word->value, *work_.queue.device);
+      std::memcpy(word->place, &trap, sizeof trap);
+      add_once(now_.trapped, freed);
+      if (trap != word->value) return;
+    }
+    if (!block.quarantined()) return;
+    add_suspect(block.given_to_after_free, now_.site);
+    if (!contains(now_.to_test, freed) && &block.driver() == work_.queue.device &&
+        state_.quarantine.poison_before(block, track, batch_)) {
+      state_.quarantine.was_swept_on(block, track);
+      // Leftover pointers are common, so an unsure one is tested only when the block leaves.
+      if (sure || state_.options.precise) now_.to_test.push_back(freed);
+    }
+  }
+
+  static void add_suspect(std::vector<CallSiteId>& suspects, CallSiteId site) {
+    constexpr std::size_t kMostSuspects = 8;
+    if (contains(suspects, site)) return;
+    // The first work on a block usually writes it, so a full list drops its latest suspect.
+    if (suspects.size() == kMostSuspects) suspects.pop_back();
+    suspects.push_back(site);
+  }
+
+  State& state_;
+  const Work& work_;
+  WorkUnderWay& now_;
+  Batch batch_;
+};
+
+}  // namespace gpuheap::check
