@@ -63,7 +63,8 @@ def assert_clean(checked):
 
 
 def findings_by_form(checked):
-    return dict(map(json.loads, checked.stdout.splitlines()))
+    # The simulated libcuda prints lines of its own about copies between devices.
+    return dict(json.loads(line) for line in checked.stdout.splitlines() if line.startswith("["))
 
 
 @pytest.mark.parametrize(("program", "option", "wanted"), CASES, ids=[a for a, *_ in CASES])
