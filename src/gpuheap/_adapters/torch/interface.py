@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuheap.errors import Error
 
-OLDEST = (2, 11)
+OLDEST = (2, 10)
 NEWEST = (2, 16)
 
 _CLASSES = {

@@ -78,10 +78,16 @@ class Bridge final : public Forwarder {
 
   void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, Device::Filter filter) override {
     device(index).open_pool(pool, std::move(filter));
+#if GPUHEAP_TORCH_2_10
+    PinnedBridge::pool_opened(pool);  // Nothing else tells the pinned allocator of a capture.
+#endif
   }
 
   void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
     device(index).close_pool(pool);
+#if GPUHEAP_TORCH_2_10
+    PinnedBridge::pool_closed(pool);
+#endif
   }
 
   void releasePool(DeviceIndex index, MempoolId_t pool) override {
@@ -90,7 +96,7 @@ class Bridge final : public Forwarder {
 
   void drop_failed_captures() {
     for (Device* each : devices()) {
-      for (const MempoolId_t pool : each->drop_failed_captures()) PinnedBridge::forget_pool(pool);
+      for (const MempoolId_t pool : each->drop_failed_captures()) PinnedBridge::pool_closed(pool);
     }
   }
 
@@ -178,6 +184,18 @@ class Bridge final : public Forwarder {
 
   // Snapshots.
 
+#if GPUHEAP_TORCH_2_10
+  void recordHistory(bool enabled, caching::CreateContextFn gather, size_t most_entries,
+                     caching::RecordContext when, bool clear) override {
+    native_.recordHistory(enabled, gather, most_entries, when, clear);
+    const History::Settings settings{enabled, gather, most_entries, when, {}};
+    for (Device* each : devices()) each->history.configure(settings, clear);
+  }
+
+  caching::SnapshotInfo snapshot(MempoolId_t pool) override {
+    return with_heaps(native_.snapshot(pool), pool);
+  }
+#else
   void recordHistory(bool enabled, caching::CreateContextFn gather, size_t most_entries,
                      caching::RecordContext when, bool clear,
                      const std::vector<std::string>& skipped) override {
@@ -188,6 +206,11 @@ class Bridge final : public Forwarder {
     }
     for (Device* each : devices()) each->history.configure(settings, clear);
   }
+
+  caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+    return with_heaps(native_.snapshot(pool, with_traces), pool);
+  }
+#endif
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
     for (Device* each : devices()) each->history.add_tracker(tracker);
@@ -204,23 +227,6 @@ class Bridge final : public Forwarder {
     if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
   }
 
-  caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
-    caching::SnapshotInfo snapshot = native_.snapshot(pool, with_traces);
-    if (pool != kNoPool) return snapshot;
-    for (DeviceIndex index = 0; Device* each : devices()) {
-      std::ranges::move(SegmentList(each->heap, index, each->history).segments,
-                        std::back_inserter(snapshot.segments));
-      if (each->history.watching() && std::cmp_less(index, snapshot.device_traces.size())) {
-        each->history.merge_into(snapshot.device_traces[index], clock_.makeConverter());
-      }
-      ++index;
-    }
-    std::ranges::sort(snapshot.segments, {}, [](const auto& segment) {
-      return std::pair(segment.device, segment.address);
-    });
-    return snapshot;
-  }
-
 #ifdef GPUHEAP_HAS_getContextForPointer
   History::Stack getContextForPointer(const void* ptr) override {
     Device* owner = owner_of(ptr);
@@ -232,7 +238,7 @@ class Bridge final : public Forwarder {
   void annotateMemory(const void* ptr, const std::string& text) override {
     Device* owner = owner_of(ptr);
     if (owner == nullptr) return native_.annotateMemory(ptr, text);
-    owner->history.annotate(ptr, owner->heap.segment_of(ptr).size, text);
+    if (owner->history.watching()) owner->history.annotate(owner->heap.block_at(ptr), text);
   }
 #endif
 
@@ -291,6 +297,22 @@ class Bridge final : public Forwarder {
     if (!first_time) return;
     native_.attachAllocatorTraceTracker(
         [this](const auto& entry) { NativeCall::record(entry, device(entry.device_).heap); });
+  }
+
+  caching::SnapshotInfo with_heaps(caching::SnapshotInfo snapshot, MempoolId_t pool) {
+    if (pool != kNoPool) return snapshot;
+    for (DeviceIndex index = 0; Device* each : devices()) {
+      std::ranges::move(SegmentList(each->heap, index, each->history).segments,
+                        std::back_inserter(snapshot.segments));
+      if (each->history.watching() && std::cmp_less(index, snapshot.device_traces.size())) {
+        each->history.merge_into(snapshot.device_traces[index], clock_.makeConverter());
+      }
+      ++index;
+    }
+    std::ranges::sort(snapshot.segments, {}, [](const auto& segment) {
+      return std::pair(segment.device, segment.address);
+    });
+    return snapshot;
   }
 
   // Native empties the caches of all devices at once.
@@ -375,7 +397,11 @@ void install(bool observing) {
   c10::FreeCudaMemoryCallbacksRegistry()->Register(
       "gpuheap", [] { return std::make_unique<Device::BeforeNativeGrows>(); });
   caching::allocator.store(installed);
-  c10::SetAllocator(c10::kCUDA, installed, 0);  // torch.accelerator looks here instead.
+  // torch.accelerator looks here instead. An allocator is replaced only by one of at least its own
+  // priority, and the native allocator's priority differs between releases.
+  for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != installed; ++priority) {
+    c10::SetAllocator(c10::kCUDA, installed, priority);
+  }
 }
 
 }  // namespace

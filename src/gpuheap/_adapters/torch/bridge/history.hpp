@@ -75,16 +75,15 @@ class History {
     append(std::move(entry));
   }
 
-  void annotate([[maybe_unused]] const void* ptr, [[maybe_unused]] size_t size,
-                [[maybe_unused]] const std::string& text) {
 #ifdef GPUHEAP_HAS_annotateMemory
-    caching::TraceEntry entry =
-        entry_for(Action::ANNOTATE, ptr, size, nullptr, gather(When::STATE));
+  void annotate(const gpuheapAdapterBlock& block, const std::string& text) {
+    caching::TraceEntry entry = entry_for(Action::ANNOTATE, reinterpret_cast<void*>(block.address),
+                                          block.requested, block.stream, gather(When::STATE));
     entry.user_metadata_ = text;
     const std::lock_guard guard(mutex_);
     append(std::move(entry));
-#endif
   }
+#endif
 
   Stack stack_of(const void* ptr) {
     const std::lock_guard guard(mutex_);
@@ -113,7 +112,7 @@ class History {
             device_,
             reinterpret_cast<size_t>(ptr),
             size,
-            stream,
+            static_cast<cudaStream_t>(stream),
             kNoPool,
             c10::getApproximateTime(),
             when_ >= When::ALLOC ? stack : nullptr,

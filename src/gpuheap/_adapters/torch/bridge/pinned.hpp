@@ -19,7 +19,11 @@ class PinnedBridge final : public at::HostAllocator {
     at::setHostAllocator(at::kCUDA, installed_);
   }
 
-  static void forget_pool(MempoolId_t pool) {
+  static void pool_opened(MempoolId_t pool) {
+    if (installed_ != nullptr) installed_->pools_.open(pool, nullptr);
+  }
+
+  static void pool_closed(MempoolId_t pool) {
     if (installed_ != nullptr) installed_->pools_.close(pool);
   }
 
@@ -85,6 +89,7 @@ class PinnedBridge final : public at::HostAllocator {
     for (const Counter counter : kCounters) (ours_.*counter).reset_peak();
   }
 
+#ifdef GPUHEAP_HAS_begin_allocate_to_pool
   void begin_allocate_to_pool(MempoolId_t pool, std::function<bool(c10::Stream)> filter) override {
     native_.begin_allocate_to_pool(pool, filter);
     pools_.open(pool, std::move(filter));
@@ -96,6 +101,7 @@ class PinnedBridge final : public at::HostAllocator {
   }
 
   void release_pool(MempoolId_t pool) override { native_.release_pool(pool); }
+#endif
 
 #ifdef GPUHEAP_HAS_create_pool
   void begin_allocate_current_thread_to_pool(MempoolId_t pool) override {

@@ -36,7 +36,7 @@ class SegmentList {
   void add(const gpuheapAdapterBlock& block) {
     add_gap(block.address);
     caching::SegmentInfo& segment = segments.back();
-    if (segment.active_size == 0) segment.stream = block.stream;
+    if (segment.active_size == 0) segment.stream = static_cast<cudaStream_t>(block.stream);
     segment.active_size += block.size;
     segment.requested_size += block.requested;
     segment.allocated_size += block.live != 0 ? block.size : 0;

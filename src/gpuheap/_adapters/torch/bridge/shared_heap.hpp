@@ -1,8 +1,12 @@
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <torch/headeronly/version.h>
 
 #include "gpuheap/detail/adapter.h"
+
+// PyTorch 2.11 changed four signatures, and gave the pinned allocator pools.
+#define GPUHEAP_TORCH_2_10 (TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 10)
 
 namespace gpuheap::bridge {
 
@@ -48,6 +52,17 @@ class SharedHeap {
     gpuheapAdapterRegion segment{};
     check(gpuheapAdapterFindSegment(heap_, const_cast<void*>(ptr), &segment));
     return segment;
+  }
+
+  // This visits every block of the heap, so it is only for rare calls.
+  [[nodiscard]] gpuheapAdapterBlock block_at(const void* ptr) const {
+    gpuheapAdapterBlock found{.address = reinterpret_cast<uintptr_t>(ptr)};
+    const auto keep_match = [](void* context, const gpuheapAdapterBlock* block) {
+      auto& wanted = *static_cast<gpuheapAdapterBlock*>(context);
+      if (block->address == wanted.address) wanted = *block;
+    };
+    check(gpuheapAdapterSurvey(heap_, &found, [](void*, auto*) {}, keep_match));
+    return found;
   }
 
   [[nodiscard]] gpuheapAdapterState state() const {
