@@ -23,7 +23,7 @@ DIFFERENTIAL_FLAGS ?=
 
 .PHONY: test-install test-torchrun test-numpy-suite test-gpu-suites soak soak-gpu
 .PHONY: test-differential test-differential-gpu
-.PHONY: demo test test-cpp test-bridge-build test-gpu bench lint format clean
+.PHONY: demo test test-cpp test-bridge test-bridge-gpu test-gpu bench lint format clean
 
 demo: .venv/installed
 	$(BIN)/gpuheap run --limit 1GiB examples/fragmentation.py
@@ -46,9 +46,13 @@ test-cpp: .venv/installed
 	  setarch -R $$folder/core_tests --test-suite=checked --no-skip || exit; \
 	done
 
-# Compiles the bridge against the oldest and the newest PyTorch that it knows. It downloads both.
-test-bridge-build: .venv/installed .venv/linters
-	$(BIN)/python tools/check_bridge.py build/pytorch
+# Downloads the oldest and the newest PyTorch that the bridge supports, once. Needs doctest's header.
+test-bridge: .venv/installed .venv/linters
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python tools/check_bridge.py build/pytorch $(TORCH_RELEASES)
+
+# Runs the programs that `test-bridge` has built, on this machine or on another.
+test-bridge-gpu: $(SITE)/installed
+	build/pytorch/portable/run.sh $(SITE)/gpuheap
 
 # Builds twice from nothing, and downloads the dependencies into a temporary environment.
 test-install: .venv/tools
