@@ -50,7 +50,7 @@ def cached_bridge(torch: PyTorch) -> Path:
     library = _cache_directory() / f"torch-bridge-{_fingerprint(torch)}.so"
     try:
         if not _is_trusted(library):
-            with _turn_to_compile(library):
+            with _compile_lock(library):
                 if not _is_trusted(library):
                     _build(torch, library)
     except OSError as error:
@@ -94,7 +94,7 @@ def compile_flags(torch: PyTorch) -> list[str]:
 
 
 def _build(torch: PyTorch, library: Path) -> None:
-    """It appears whole or not at all, even if the machine goes down."""
+    """The library appears whole or not at all, even if the machine goes down."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch, library.name)
         compile_library(torch, BRIDGE_SOURCE, built)
@@ -105,7 +105,7 @@ def _build(torch: PyTorch, library: Path) -> None:
 
 
 @contextlib.contextmanager
-def _turn_to_compile(library: Path) -> Iterator[None]:
+def _compile_lock(library: Path) -> Iterator[None]:
     lock = os.open(library.with_suffix(".lock"), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         # Some clusters' file systems have no locks. Then each process compiles for itself.

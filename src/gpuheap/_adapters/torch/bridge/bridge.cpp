@@ -1,11 +1,10 @@
-// gpuheap as PyTorch's CUDA allocator. It decorates the native one, because PyTorch's pluggable
-// allocator lacks statistics, snapshots, graph trees, IPC and `MemPool`.
+// gpuheap as PyTorch's CUDA allocator. The bridge wraps PyTorch's own caching allocator, which
+// PyTorch calls "native". A pluggable allocator would be simpler, but it lacks statistics,
+// snapshots, graph trees, IPC and `MemPool`.
 
-#include <array>
-#include <span>
 #include <utility>
 
-#include "device.hpp"
+#include "devices.hpp"
 #include "forwarder.hpp"
 #include "pinned.hpp"
 #include "segments.hpp"
@@ -13,32 +12,32 @@
 namespace gpuheap::bridge {
 namespace {
 
-// ../sharing.py looks for this. A receiver without gpuheap reads the first byte as a version from
-// the future, and says so.
+// ../sharing.py appends a ticket to this handle. A PyTorch without gpuheap takes the first byte
+// for a format newer than its own, and refuses the handle with a clear message.
 constexpr std::string_view kHeapHandle = "\x7fgpuheap";
 
-void release(void* ptr);
+void delete_block(void* ptr);
 
 class Bridge final : public Forwarder {
  public:
   Bridge(CUDAAllocator& native, bool observing)
-      : Forwarder(native), native_release_(native_deleter()), observing_(observing) {
+      : Forwarder(native), native_deleter_(find_native_deleter()), devices_(native, observing) {
     if (!native.initialized()) return;
-    add_devices(c10::cuda::device_count());
-    assume_peer_access();
+    devices_.grow_to(c10::cuda::device_count());
+    devices_.assume_peer_access();
   }
 
   void init(int device_count) override {
     native_.init(device_count);
-    add_devices(device_count);
+    devices_.grow_to(device_count);
   }
 
   c10::DataPtr allocate(size_t nbytes) override {
-    constexpr size_t kAbsurd = size_t{1} << 60;
-    if (!isEnabled() || nbytes >= kAbsurd) return native_.allocate(nbytes);
+    constexpr size_t kExbibyte = size_t{1} << 60;  // PyTorch has an error of its own for so much.
+    if (!isEnabled() || nbytes >= kExbibyte) return native_.allocate(nbytes);
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     void* ptr = allocate_on(nbytes, describe(stream));
-    return {ptr, ptr, &release, stream.device()};
+    return {ptr, ptr, &delete_block, stream.device()};
   }
 
   void* raw_alloc(size_t nbytes) override {
@@ -54,24 +53,24 @@ class Bridge final : public Forwarder {
   }
 
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
-    return isEnabled() ? &release : native_.raw_deleter();
+    return isEnabled() ? &delete_block : native_.raw_deleter();
   }
 
   void raw_delete(void* ptr) override {
-    free(ptr, isEnabled() ? native_release_ : native_.raw_deleter());
+    devices_.free(ptr, isEnabled() ? native_deleter_ : native_.raw_deleter());
   }
 
-  void free(void* ptr) { free(ptr, native_release_); }
+  void free(void* ptr) { devices_.free(ptr, native_deleter_); }
 
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& ptr, c10::cuda::CUDAStream stream) override {
-    if (ptr.get_deleter() != &release || ptr.get() == nullptr) {
+    if (ptr.get_deleter() != &delete_block || ptr.get() == nullptr) {
       return native_.recordStream(ptr, stream);
     }
     if (device(ptr.device().index()).heap.used_on(ptr.get(), stream)) return;
-    // Native silently ignores a block with any deleter but its own. With no context, this twin
-    // frees nothing.
-    native_.recordStream(c10::DataPtr(ptr.get(), nullptr, native_release_, ptr.device()), stream);
+    // The native allocator silently ignores a block with any deleter but its own, so it is given a
+    // second DataPtr to the block. That one has no context, and so frees nothing.
+    native_.recordStream(c10::DataPtr(ptr.get(), nullptr, native_deleter_, ptr.device()), stream);
   }
 
   // Graphs and pools.
@@ -95,7 +94,7 @@ class Bridge final : public Forwarder {
   }
 
   void drop_failed_captures() {
-    for (Device* each : devices()) {
+    for (Device* each : devices_.all()) {
       for (const MempoolId_t pool : each->drop_failed_captures()) PinnedBridge::pool_closed(pool);
     }
   }
@@ -137,9 +136,9 @@ class Bridge final : public Forwarder {
 #endif
 
 #ifdef GPUHEAP_HAS_allocation_stream_info
-  // No answer is always safe: PyTorch then copies at once where it might have deferred.
+  // It is always safe to give no answer: PyTorch then makes at once a copy that it could defer.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* ptr) const override {
-    return owner_of(ptr) != nullptr ? std::nullopt : native_.allocation_stream_info(ptr);
+    return devices_.owner_of(ptr) != nullptr ? std::nullopt : native_.allocation_stream_info(ptr);
   }
 #endif
 
@@ -147,7 +146,7 @@ class Bridge final : public Forwarder {
 
   void emptyCache(MempoolId_t pool) override {
     native_.emptyCache(pool);
-    for (Device* each : devices()) {
+    for (Device* each : devices_.all()) {
       each->count_native();
       if (pool == kNoPool) each->heap.empty_cache(/*last_resort=*/false);
     }
@@ -156,14 +155,14 @@ class Bridge final : public Forwarder {
   double getMemoryFraction(DeviceIndex index) override { return device(index).fraction(); }
 
   void setMemoryFraction(double fraction, DeviceIndex index) override {
-    native_.setMemoryFraction(fraction, index);  // It checks the arguments.
+    native_.setMemoryFraction(fraction, index);  // This also checks the arguments.
     device(index).set_fraction(fraction);
   }
 
   void cacheInfo(DeviceIndex index, size_t* largest) override {
     native_.cacheInfo(index, largest);
-    if (device(index).stitching())
-      *largest = std::max(*largest, device(index).heap.state().idle_bytes);
+    if (!device(index).stitching()) return;
+    *largest = std::max(*largest, device(index).heap.state().idle_bytes);
   }
 
   caching::DeviceStats getDeviceStats(DeviceIndex index) override {
@@ -189,7 +188,7 @@ class Bridge final : public Forwarder {
                      caching::RecordContext when, bool clear) override {
     native_.recordHistory(enabled, gather, most_entries, when, clear);
     const History::Settings settings{enabled, gather, most_entries, when, {}};
-    for (Device* each : devices()) each->history.configure(settings, clear);
+    for (Device* each : devices_.all()) each->history.configure(settings, clear);
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t pool) override {
@@ -204,7 +203,7 @@ class Bridge final : public Forwarder {
     for (const std::string& action : skipped) {
       settings.skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
     }
-    for (Device* each : devices()) each->history.configure(settings, clear);
+    for (Device* each : devices_.all()) each->history.configure(settings, clear);
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
@@ -213,7 +212,7 @@ class Bridge final : public Forwarder {
 #endif
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
-    for (Device* each : devices()) each->history.add_tracker(tracker);
+    for (Device* each : devices_.all()) each->history.add_tracker(tracker);
     native_.attachAllocatorTraceTracker(std::move(tracker));
   }
 
@@ -229,23 +228,23 @@ class Bridge final : public Forwarder {
 
 #ifdef GPUHEAP_HAS_getContextForPointer
   History::Stack getContextForPointer(const void* ptr) override {
-    Device* owner = owner_of(ptr);
+    Device* owner = devices_.owner_of(ptr);
     return owner != nullptr ? owner->history.stack_of(ptr) : native_.getContextForPointer(ptr);
   }
 #endif
 
 #ifdef GPUHEAP_HAS_annotateMemory
   void annotateMemory(const void* ptr, const std::string& text) override {
-    Device* owner = owner_of(ptr);
+    Device* owner = devices_.owner_of(ptr);
     if (owner == nullptr) return native_.annotateMemory(ptr, text);
-    if (owner->history.watching()) owner->history.annotate(owner->heap.block_at(ptr), text);
+    if (owner->history.is_active()) owner->history.annotate(owner->heap.block_at(ptr), text);
   }
 #endif
 
   // Other processes and other devices.
 
   void* getBaseAllocation(void* ptr, size_t* size) override {
-    const Device* owner = owner_of(ptr);
+    const Device* owner = devices_.owner_of(ptr);
     if (owner == nullptr) return native_.getBaseAllocation(ptr, size);
     const gpuheapAdapterRegion segment = owner->heap.segment_of(ptr);
     if (size != nullptr) *size = segment.size;
@@ -253,10 +252,10 @@ class Bridge final : public Forwarder {
   }
 
   caching::ShareableHandle shareIpcHandle(void* ptr) override {
-    const Device* owner = owner_of(ptr);
+    const Device* owner = devices_.owner_of(ptr);
     if (owner == nullptr) return native_.shareIpcHandle(ptr);
     if (owner->stitching()) return {0, std::string(kHeapHandle)};
-    // Every PyTorch takes a bare handle for one of cudaMalloc's.
+    // Every release of PyTorch opens a handle that has no header as memory of cudaMalloc.
     auto* base = static_cast<char*>(getBaseAllocation(ptr, nullptr));
     cudaIpcMemHandle_t handle{};
     C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, base));
@@ -278,8 +277,8 @@ class Bridge final : public Forwarder {
   }
 
  private:
-  // While caching is switched off, native names the deleter of uncached blocks instead.
-  c10::DeleterFnPtr native_deleter() {
+  // While caching is switched off, `raw_deleter` returns the deleter of uncached blocks instead.
+  c10::DeleterFnPtr find_native_deleter() {
     const bool enabled = native_.isEnabled();
     native_.enable(true);
     const c10::DeleterFnPtr deleter = native_.raw_deleter();
@@ -287,24 +286,12 @@ class Bridge final : public Forwarder {
     return deleter;
   }
 
-  void add_devices(int count) {
-    const bool first_time = device_count_ == 0;
-    for (int index = device_count_; index < count; device_count_ = ++index) {
-      devices_.at(index) = new Device(static_cast<DeviceIndex>(index), native_, observing_);
-      check(gpuheapAdapterOnPressure(devices_[index]->heap.get(), this,
-                                     [](void* self) { static_cast<Bridge*>(self)->relieve(); }));
-    }
-    if (!first_time) return;
-    native_.attachAllocatorTraceTracker(
-        [this](const auto& entry) { NativeCall::record(entry, device(entry.device_).heap); });
-  }
-
   caching::SnapshotInfo with_heaps(caching::SnapshotInfo snapshot, MempoolId_t pool) {
     if (pool != kNoPool) return snapshot;
-    for (DeviceIndex index = 0; Device* each : devices()) {
+    for (DeviceIndex index = 0; Device* each : devices_.all()) {
       std::ranges::move(SegmentList(each->heap, index, each->history).segments,
                         std::back_inserter(snapshot.segments));
-      if (each->history.watching() && std::cmp_less(index, snapshot.device_traces.size())) {
+      if (each->history.is_active() && std::cmp_less(index, snapshot.device_traces.size())) {
         each->history.merge_into(snapshot.device_traces[index], clock_.makeConverter());
       }
       ++index;
@@ -315,46 +302,7 @@ class Bridge final : public Forwarder {
     return snapshot;
   }
 
-  // Native empties the caches of all devices at once.
-  void relieve() {
-    collect_sent_tensors();
-    if (std::ranges::none_of(devices(), &Device::native_in_use)) return;
-    if (std::ranges::any_of(devices(), &Device::may_be_capturing)) return;
-    native_.emptyCache(kNoPool);
-    for (Device* each : devices()) each->count_native();
-  }
-
-  // PyTorch enables peer access once, and may have done so before gpuheap was installed.
-  void assume_peer_access() {
-    const auto count = static_cast<DeviceIndex>(device_count_);
-    for (DeviceIndex owner = 0; owner < count; ++owner) {
-      for (DeviceIndex reader = 0; reader < count; ++reader) {
-        const bool both_in_use =
-            c10::cuda::hasPrimaryContext(owner) && c10::cuda::hasPrimaryContext(reader);
-        if (reader == owner || !both_in_use) continue;
-        int possible = 0;
-        C10_CUDA_CHECK(cudaDeviceCanAccessPeer(&possible, reader, owner));
-        if (possible != 0) check(gpuheapAdapterAllowPeer(device(owner).heap.get(), reader));
-      }
-    }
-  }
-
-  [[nodiscard]] std::span<Device* const> devices() const {
-    return {devices_.data(), static_cast<size_t>(device_count_)};
-  }
-
-  Device& device(int index) {
-    TORCH_CHECK(index >= 0 && index < device_count_, "Invalid device argument ", index,
-                ": did you call init?");
-    return *devices_[index];
-  }
-
-  [[nodiscard]] Device* owner_of(const void* ptr) const {
-    const auto all = devices();
-    const auto found = std::ranges::find_if(
-        all, [&](Device* each) { return each->heap.segment_of(ptr).size > 0; });
-    return found == all.end() ? nullptr : *found;
-  }
+  Device& device(int index) { return devices_.at(index); }
 
   void* allocate_on(size_t nbytes, const gpuheapAdapterStream& stream) {
     return nbytes == 0 ? nullptr : device(stream.device).allocate(nbytes, stream);
@@ -362,35 +310,17 @@ class Bridge final : public Forwarder {
 
   // Graph trees check that every storage has the current allocator's deleter.
   void adopt(c10::DataPtr& ptr) const {
-    (void)ptr.compare_exchange_deleter(native_release_, &release);
+    (void)ptr.compare_exchange_deleter(native_deleter_, &delete_block);
   }
 
-  // A deleter is told nothing but the address. A thread tends to stay with one device.
-  void free(void* ptr, c10::DeleterFnPtr otherwise) {
-    if (ptr == nullptr) return;
-    thread_local size_t likeliest = 0;
-    const auto all = devices();
-    for (size_t tried = 0; tried < all.size(); ++tried) {
-      if (all[likeliest]->free(ptr)) return;
-      likeliest = (likeliest + 1) % all.size();
-    }
-    const NativeCall call;
-    otherwise(ptr);
-    for (Device* each : all) {
-      if (each->native_in_use()) each->count_native();
-    }
-  }
-
-  c10::DeleterFnPtr native_release_;
-  bool observing_;
-  std::array<Device*, std::numeric_limits<DeviceIndex>::max()> devices_{};
-  std::atomic<int> device_count_{0};
+  c10::DeleterFnPtr native_deleter_;
+  Devices devices_;
   c10::ApproximateClockToUnixTimeConverter clock_;
 };
 
 Bridge* installed = nullptr;  // Never destroyed: tensors die after static destructors have run.
 
-void release(void* ptr) { installed->free(ptr); }
+void delete_block(void* ptr) { installed->free(ptr); }
 
 void install(bool observing) {
   installed = new Bridge(*caching::get(), observing);
@@ -410,7 +340,7 @@ void install(bool observing) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Returns null, or why it failed.
+// Returns null, or the reason why the installation failed.
 const char* gpuheap_bridge_install(bool observing, bool pinned_too) {
   static std::string failure;
   try {

@@ -6,7 +6,7 @@
 
 #include "graphs.hpp"
 #include "history.hpp"
-#include "native_blocks.hpp"
+#include "native_call.hpp"
 #include "open_pools.hpp"
 #include "statistics.hpp"
 
@@ -19,15 +19,16 @@ inline void collect_sent_tensors() {
 }
 
 // PyTorch's memory on one device. Ordinary tensors come from the heap. Those of a graph or a
-// `MemPool` come from the native allocator, whose pools are what these features are made of.
+// `MemPool` come from the native allocator, because both features are built on its private pools.
 //
-// Locks are taken in this order: native's, `publishing_`, the heap's, those of `statistics` and
-// `history`. Native calls back under its lock, so it is never called under any of the others.
+// Locks are taken in this order: the native allocator's, `publishing_`, the heap's, and those of
+// `statistics` and `history`. The native allocator calls back under its lock, so it is never
+// called under any of the others.
 class Device {
  public:
-  using Filter = OpenPools<cudaStream_t>::Filter;
+  using Filter = OpenPools::Filter;
 
-  // One that is `observing` gives every request to native, and only counts and records.
+  // An `observing` device gives every request to the native allocator, and only counts them.
   Device(DeviceIndex index, caching::CUDAAllocator& native, bool observing)
       : heap(index),
         history(index, native),
@@ -54,25 +55,25 @@ class Device {
     void* ptr = heap.allocate(request);
     if (ptr == nullptr) [[unlikely]] {
       collect_sent_tensors();
-      // Python's collector could destroy a graph, which invalidates a capture, or a `MemPool`,
-      // which PyTorch cannot do while any pool is open.
+      // Pressure runs Python's collector. That could destroy a graph, which invalidates a capture,
+      // or a `MemPool`, which PyTorch cannot destroy while any pool is open.
       request.effort = may_be_capturing() ? GPUHEAP_WAIT : GPUHEAP_PRESSURE;
       ptr = heap.allocate(request);
-      // Native tries the `use_on_oom` pools, tells the observers, and raises the real error.
+      // The native allocator tries the `use_on_oom` pools, tells the observers, and then raises.
       if (ptr == nullptr) return allocate_natively(nbytes, stream);
     }
-    if (history.watching()) history.allocated(ptr, nbytes, stream.handle);
+    if (history.is_active()) history.allocated(ptr, nbytes, stream.handle);
     report(ptr, nbytes, true);
     return ptr;
   }
 
-  // False if the block is not this heap's.
+  // Returns false if the block is not this heap's.
   bool free(void* ptr) {
-    History::Stack stack = history.watching() ? history.forget(ptr) : nullptr;
+    History::Stack stack = history.is_active() ? history.forget(ptr) : nullptr;
     const gpuheapAdapterFreed freed = gpuheapAdapterFree(heap.get(), ptr);
     if (freed.nbytes == 0) return freed.inherited != 0;
     report(ptr, freed.nbytes, false);
-    if (history.watching()) {
+    if (history.is_active()) {
       if (History::Stack here = history.gather(History::When::ALL)) stack = std::move(here);
       history.record(History::Action::FREE_REQUESTED, ptr, freed.nbytes, freed.stream, stack);
       history.record(History::Action::FREE_COMPLETED, ptr, freed.nbytes, freed.stream, stack);
@@ -80,9 +81,10 @@ class Device {
     return true;
   }
 
-  // Brings the statistics and the limit up to date, after anything that changes native's memory.
+  // Brings the statistics and the limit up to date, after any change to the native allocator.
   void count_native() {
-    // The reader with the highest number saw every change of those with lower ones.
+    // Threads may finish reading out of order. A reading that began later includes every change
+    // that led to an earlier one, so the earlier one is dropped.
     const uint64_t reading = ++readings_;
     const caching::DeviceStats now = native_.getDeviceStats(index_);
     const std::lock_guard guard(publishing_);
@@ -90,7 +92,7 @@ class Device {
     published_ = reading;
     native_allocations_ += std::max<int64_t>(now.allocation[0].allocated - native_counted_, 0);
     native_counted_ = now.allocation[0].allocated;
-    native_waits_ = now.active[0].current > now.allocation[0].current;
+    native_has_pending_frees_ = now.active[0].current > now.allocation[0].current;
     native_held_ = now.reserved_bytes[0].current;
     const gpuheapAdapterUse use{static_cast<size_t>(now.requested_bytes[0].current),
                                 static_cast<size_t>(now.allocation[0].current), native_held_,
@@ -119,42 +121,44 @@ class Device {
   }
 
   void release_pool(MempoolId_t pool) {
-    if (native_.getPoolUseCount(index_, pool) <= 1) graphs_.pool_dies(pool);
+    if (native_.getPoolUseCount(index_, pool) <= 1) graphs_.pool_released(pool);
     native_.releasePool(index_, pool);
   }
 
-  // Native's list is left as PyTorch leaves it, since some releases close the pool there later.
+  // The pools stay open in the native allocator, since some releases close them there later.
   std::vector<MempoolId_t> drop_failed_captures() {
     std::vector<MempoolId_t> failed = graphs_.drop_failed_captures();
     for (const MempoolId_t pool : failed) pools_.close(pool);
     return failed;
   }
 
-  // Native polls the events of `record_stream` only in an allocation outside every pool, and gets
-  // none of those any more. Without one now and then, its pools would grow without end.
+  // The native allocator polls the events of `record_stream` only in an allocation outside every
+  // pool, and the heap takes all of those. Without one now and then, its pools only grow.
   void poll_native_events() {
-    if (!native_waits_ || pools_.any() || observing_) return;
+    if (!native_has_pending_frees_ || pools_.any() || observing_) return;
     const c10::cuda::CUDAGuard on_device(index_);
     try {
       native_.raw_delete(allocate_natively(1, describe(c10::cuda::getDefaultCUDAStream(index_))));
-    } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): it has polled.
+    } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): polling came first.
     }
     count_native();
   }
 
   [[nodiscard]] double fraction() const { return fraction_; }
   void set_fraction(double fraction) {
-    fraction_ = native_share_ = fraction;
+    fraction_ = native_fraction_ = fraction;
     ceiling_ = fraction < 1 ? static_cast<size_t>(fraction * total_bytes()) : SIZE_MAX;
   }
 
   [[nodiscard]] bool stitching() const { return stitching_; }
 
-  // Native runs this when its cache misses, before it calls cudaMalloc. If the heap sits on memory
-  // that the call will need, it throws: trimming waits, which must not happen under native's lock.
+  // The native allocator runs this under its lock, before it calls cudaMalloc. If the heap holds
+  // idle memory that the call will need, the heap must be trimmed. Trimming waits for streams, so
+  // this throws, and `allocate_natively` trims once the lock has been released.
   struct BeforeNativeGrows final : c10::FreeMemoryCallback {
     bool Execute() override {
-      if (delegation_.device != nullptr && delegation_.device->crowds_out()) throw MakeRoom{};
+      const Device* device = delegation_.device;
+      if (device != nullptr && device->holds_needed_memory()) throw MakeRoom{};
       return false;
     }
   };
@@ -165,14 +169,15 @@ class Device {
 
  private:
   struct MakeRoom : std::exception {};
+  // The request that this thread is passing to the native allocator.
   struct Delegation {
     Device* device;
     size_t nbytes;
     bool has_trimmed;
   };
 
-  // The heap makes room in two steps, as native would: first what is idle, and as the last resort
-  // what graphs may name.
+  // The heap makes room in two steps, as the native allocator would. First it gives up its idle
+  // pages, and as the last resort the freed blocks that a graph may still use.
   void* allocate_natively(size_t nbytes, const gpuheapAdapterStream& stream) {
     const auto finish = c10::make_scope_exit([] { delegation_ = {}; });
     const NativeCall call;
@@ -184,15 +189,15 @@ class Device {
         attempt == 0 ? heap.trim() : heap.empty_cache(/*last_resort=*/true);
       } catch (const c10::OutOfMemoryError& error) {
         delegation_ = {};
-        const std::string headline = observing_ ? error.msg() : state_shortage(error.msg());
+        const std::string headline = observing_ ? error.msg() : describe_shortage(error.msg());
         C10_THROW_ERROR(OutOfMemoryError,
                         gpuheapAdapterExplainShortage(heap.get(), nbytes, headline.c_str()));
       }
     }
   }
 
-  // Native knows only a fraction of the device. It is given what it holds and what the heap has
-  // promised it, so that the two cannot both take the last of the room.
+  // The native allocator's only limit is a fraction of the device. That is set to what it holds
+  // plus the room that the heap has promised it, so the two cannot both take the last of the limit.
   void* allocate_within_limits(size_t nbytes, cudaStream_t stream) {
     const bool limited = allowed(heap.state()) < total_bytes_;
     const auto finish = c10::make_scope_exit([&] {
@@ -200,12 +205,13 @@ class Device {
     });
     double share = 1;
     if (limited) {
-      size_t granted = 0;  // One of native's settings rounds up to a power of two.
-      check(gpuheapAdapterPromiseRoom(heap.get(), (2 * nbytes) + kRounding, ceiling_, &granted));
+      size_t granted = 0;  // Twice the size, since PyTorch can be set to round to a power of two.
+      check(gpuheapAdapterPromiseRoom(heap.get(), (2 * nbytes) + kNativeRounding, ceiling_,
+                                      &granted));
       share = std::min(static_cast<double>(native_held_ + granted) / total_bytes(), 1.0);
     }
-    // Native takes no lock for this, so it is not disturbed without need.
-    if (native_share_.exchange(share) != share) native_.setMemoryFraction(share, index_);
+    // `setMemoryFraction` takes no lock, so it is called only when the fraction changes.
+    if (native_fraction_.exchange(share) != share) native_.setMemoryFraction(share, index_);
     try {
       void* ptr = native_.raw_alloc_with_stream(nbytes, stream);
       count_native();
@@ -224,19 +230,19 @@ class Device {
     return std::min(state.limit, ceiling_ + state.other_libraries_bytes);
   }
 
-  [[nodiscard]] bool crowds_out() const {
+  [[nodiscard]] bool holds_needed_memory() const {
     const gpuheapAdapterState state = heap.state();
     if (state.idle_bytes < 2 * MiB) return false;
     size_t device_free = 0;
     size_t device_total = 0;
     C10_CUDA_CHECK(cudaMemGetInfo(&device_free, &device_total));
-    const size_t needed = delegation_.nbytes + (delegation_.has_trimmed ? 0 : kRounding);
+    const size_t needed = delegation_.nbytes + (delegation_.has_trimmed ? 0 : kNativeRounding);
     return device_free < needed || state.held_bytes + needed > allowed(state);
   }
 
-  // Batch-size finders match on the start of native's message. The rest of it counts native's pools
-  // alone, and recommends settings against a fragmentation that the heap does not have.
-  [[nodiscard]] std::string state_shortage(const std::string& native_message) const {
+  // The start of PyTorch's message is kept, since batch-size finders match on it. The rest counts
+  // only the native pools, and recommends settings that have no effect on the heap.
+  [[nodiscard]] std::string describe_shortage(const std::string& native_message) const {
     using c10::CachingAllocator::format_size;
     constexpr std::string_view kEndOfDevicePart = " is free.";
     const size_t end = native_message.find(kEndOfDevicePart);
@@ -268,18 +274,20 @@ class Device {
     }
   }
 
-  // NCCL registers what it hears of as a segment. Pages are not fit for that, and segments are.
+  // NCCL's tracker registers the memory of each SEGMENT_ALLOC. That is safe for a plain segment but
+  // not for a page, which may be mapped again elsewhere. So pages are reported as SEGMENT_MAP.
   void held_changed(const gpuheapAdapterRegion& memory, bool taken) {
     using Action = History::Action;
     statistics.held_changed(memory, taken);
-    if (!history.watching()) return;
+    if (!history.is_active()) return;
     const Action page = taken ? Action::SEGMENT_MAP : Action::SEGMENT_UNMAP;
     const Action segment = taken ? Action::SEGMENT_ALLOC : Action::SEGMENT_FREE;
     history.record(stitching_ ? page : segment, reinterpret_cast<void*>(memory.address),
                    memory.size, nullptr, nullptr);
   }
 
-  static constexpr size_t kRounding = 64 * MiB;  // Native takes more than it is asked for.
+  // The native allocator rounds a request up to a whole segment, by less than this.
+  static constexpr size_t kNativeRounding = 64 * MiB;
   static inline thread_local Delegation delegation_{};
 
   DeviceIndex index_;
@@ -288,10 +296,10 @@ class Device {
   bool stitching_;
   bool observing_;
   std::atomic<double> fraction_;
-  std::atomic<double> native_share_;
-  std::atomic<size_t> ceiling_;
+  std::atomic<double> native_fraction_;
+  std::atomic<size_t> ceiling_;  // `fraction_` in bytes, or SIZE_MAX if it sets no limit.
 
-  OpenPools<cudaStream_t> pools_;
+  OpenPools pools_;
   Graphs graphs_{heap};
 
   std::atomic<uint64_t> readings_{0};
@@ -300,7 +308,7 @@ class Device {
   int64_t native_counted_ = 0;
   size_t native_allocations_ = 0;
   std::atomic<size_t> native_held_{0};
-  std::atomic<bool> native_waits_{false};
+  std::atomic<bool> native_has_pending_frees_{false};
 };
 
 }  // namespace gpuheap::bridge

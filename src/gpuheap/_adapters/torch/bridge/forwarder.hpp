@@ -5,14 +5,13 @@
 namespace gpuheap::bridge {
 
 // The calls that only PyTorch's native allocator answers. A virtual function that is not forwarded
-// silently takes its default, so ../interface.py refuses a PyTorch that has one which is unknown,
-// and defines GPUHEAP_HAS_<name> for each that it has.
+// silently takes its default, so ../interface.py refuses a PyTorch with one that it does not know.
+// The build defines GPUHEAP_HAS_<name> for each virtual function of the installed PyTorch.
 class Forwarder : public caching::CUDAAllocator {
  public:
   explicit Forwarder(CUDAAllocator& native) : native_(native) {}
 
-  // Programs choose by this name which of the allocator's features to use, and all of native's
-  // work.
+  // Programs choose features by this name, and the bridge has all those of the native allocator.
   std::string name() override { return native_.name(); }
 
   bool initialized() override { return native_.initialized(); }

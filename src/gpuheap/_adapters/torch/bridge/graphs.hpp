@@ -9,9 +9,8 @@
 
 namespace gpuheap::bridge {
 
-// Tells the heap of PyTorch's graphs on one device. An allocator hears of them only through their
-// pools: one is opened just before the capture begins, closed after it, and released with the
-// graph.
+// Tells the heap about PyTorch's graphs on one device. An allocator learns of a graph only through
+// its pool, which is opened before the capture, closed after it, and released with the graph.
 class Graphs {
  public:
   explicit Graphs(const SharedHeap& heap) : heap_(heap) {}
@@ -36,12 +35,12 @@ class Graphs {
   }
 
   // Graphs may share a pool, so they all count as alive until its last user is gone.
-  void pool_dies(MempoolId_t pool) {
+  void pool_released(MempoolId_t pool) {
     const std::lock_guard guard(mutex_);
     graphs_.remove_if([&](const Graph& graph) { return graph.pool == pool; });
   }
 
-  // PyTorch leaves the pool of a failed capture open for good. Returns those of this thread's.
+  // PyTorch leaves the pool of a failed capture open. Returns the pools of this thread's failures.
   std::vector<MempoolId_t> drop_failed_captures() {
     std::vector<MempoolId_t> pools;
     const std::lock_guard guard(mutex_);

@@ -35,16 +35,17 @@ class History {
     if (clear || !settings.enabled) trace_.clear();
     gather_ = settings.gather;
     when_ = settings.enabled ? settings.when : When::NEVER;
-    update_watching();
+    update_active();
   }
 
   void add_tracker(caching::AllocatorTraceTracker tracker) {
     const std::lock_guard guard(mutex_);
     trackers_.push_back(std::move(tracker));
-    update_watching();
+    update_active();
   }
 
-  [[nodiscard]] bool watching() const { return watching_.load(std::memory_order_relaxed); }
+  // While this is false, allocations and frees need not be reported here.
+  [[nodiscard]] bool is_active() const { return active_.load(std::memory_order_relaxed); }
 
   void allocated(void* ptr, size_t nbytes, void* stream) {
     const Stack stack = gather(When::STATE);
@@ -52,18 +53,18 @@ class History {
     const std::lock_guard guard(mutex_);
     if (stack != nullptr) stacks_[ptr] = stack;
     append(std::move(entry));
-    update_watching();
+    update_active();
   }
 
-  // The block's own stack must be taken before the heap can give its address to another thread.
+  // Returns the block's stack. Call it before the free, after which another thread may get `ptr`.
   Stack forget(const void* ptr) {
     const std::lock_guard guard(mutex_);
     auto node = stacks_.extract(ptr);
-    update_watching();
+    update_active();
     return node ? std::move(node.mapped()) : nullptr;
   }
 
-  // Gathering takes the GIL, so no lock is held.
+  // Gathering takes the GIL, so the caller must hold no lock.
   [[nodiscard]] Stack gather(When needed) const {
     const caching::CreateContextFn gather = gather_;
     return when_ >= needed && gather != nullptr ? gather() : nullptr;
@@ -91,7 +92,7 @@ class History {
     return found == stacks_.end() ? nullptr : found->second;
   }
 
-  // `trace` is native's, in microseconds and in order.
+  // `trace` is the native allocator's. Its times are in microseconds, and it stays sorted by them.
   void merge_into(std::vector<caching::TraceEntry>& trace,
                   const std::function<c10::time_t(c10::approx_time_t)>& to_nanoseconds) {
     const auto native_entries = static_cast<std::ptrdiff_t>(trace.size());
@@ -127,17 +128,15 @@ class History {
     while (trace_.size() > std::max<size_t>(settings_.most_entries, 1)) trace_.pop_front();
   }
 
-  void update_watching() {
-    watching_ = settings_.enabled || !trackers_.empty() || !stacks_.empty();
-  }
+  void update_active() { active_ = settings_.enabled || !trackers_.empty() || !stacks_.empty(); }
 
   DeviceIndex device_;
   caching::CUDAAllocator& native_;
-  std::atomic<bool> watching_{false};
+  std::atomic<bool> active_{false};
   std::atomic<caching::CreateContextFn> gather_{nullptr};
   std::atomic<When> when_{When::NEVER};
 
-  std::mutex mutex_;  // Taken under the heap's lock, so the heap is not called under it.
+  std::mutex mutex_;  // The heap's callbacks take it, so the heap is never called under it.
   Settings settings_;
   std::deque<caching::TraceEntry> trace_;
   std::unordered_map<const void*, Stack> stacks_;

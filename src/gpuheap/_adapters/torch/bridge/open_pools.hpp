@@ -12,19 +12,19 @@ namespace gpuheap::bridge {
 
 // The private pools that claim allocations at present, each through a filter on the stream. The
 // native allocator keeps the same list, and is the one that serves them.
-template <class Stream>
 class OpenPools {
  public:
-  using Filter = std::function<bool(Stream)>;
+  using Filter = std::function<bool(cudaStream_t)>;
 
   [[nodiscard]] bool any() const { return any_.load(std::memory_order_relaxed); }
 
-  bool claim(Stream stream) {
+  bool claim(cudaStream_t stream) {
     const std::lock_guard guard(mutex_);
     return std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.filter(stream); });
   }
 
-  void open(MempoolId_t id, Filter filter) {
+  // A caller that never asks for `claim` needs no filter.
+  void open(MempoolId_t id, Filter filter = nullptr) {
     const std::lock_guard guard(mutex_);
     pools_.push_back({id, std::move(filter)});
     any_ = true;

@@ -9,18 +9,18 @@
 
 namespace gpuheap::bridge {
 
-// PyTorch's pinned memory, from the pinned heap. What belongs to a graph, a host pool or a recorded
-// history comes from the native allocator, which is what these features are made of.
+// PyTorch's pinned memory, from the pinned heap. While a capture or a host pool is open on any
+// stream, or a history is recorded, it comes from the native allocator, which has those features.
 class PinnedBridge final : public at::HostAllocator {
  public:
-  // Never destroyed: tensors die after static destructors have run.
+  // The bridge is never destroyed, since tensors die after static destructors have run.
   static void install() {
     installed_ = new PinnedBridge(*at::getHostAllocator(at::kCUDA));
     at::setHostAllocator(at::kCUDA, installed_);
   }
 
   static void pool_opened(MempoolId_t pool) {
-    if (installed_ != nullptr) installed_->pools_.open(pool, nullptr);
+    if (installed_ != nullptr) installed_->pools_.open(pool);
   }
 
   static void pool_closed(MempoolId_t pool) {
@@ -29,12 +29,13 @@ class PinnedBridge final : public at::HostAllocator {
 
   c10::DataPtr allocate(size_t nbytes) override {
     if (nbytes == 0 || belongs_to_native()) return native_.allocate(nbytes);
-    // Any context will do, and a rank's helper threads must not make one on device 0.
+    // Memory can be pinned in any context. One that exists is preferred, since a rank's other
+    // threads have device 0 as their current one, and must not make a context there.
     const std::optional<DeviceIndex> in_use = c10::cuda::getDeviceIndexWithPrimaryContext();
     void* ptr = nullptr;
     check(
         gpuheapAdapterAllocatePinned(nbytes, in_use ? *in_use : c10::cuda::current_device(), &ptr));
-    if (ptr == nullptr) return native_.allocate(nbytes);  // It may raise the real error.
+    if (ptr == nullptr) return native_.allocate(nbytes);  // It may raise PyTorch's own error.
 
     const std::lock_guard guard(mutex_);
     blocks_[static_cast<char*>(ptr)] = {nbytes, {}};
@@ -91,8 +92,8 @@ class PinnedBridge final : public at::HostAllocator {
 
 #ifdef GPUHEAP_HAS_begin_allocate_to_pool
   void begin_allocate_to_pool(MempoolId_t pool, std::function<bool(c10::Stream)> filter) override {
-    native_.begin_allocate_to_pool(pool, filter);
-    pools_.open(pool, std::move(filter));
+    native_.begin_allocate_to_pool(pool, std::move(filter));
+    pools_.open(pool);
   }
 
   void end_allocate_to_pool(MempoolId_t pool) override {
@@ -106,7 +107,7 @@ class PinnedBridge final : public at::HostAllocator {
 #ifdef GPUHEAP_HAS_create_pool
   void begin_allocate_current_thread_to_pool(MempoolId_t pool) override {
     native_.begin_allocate_current_thread_to_pool(pool);
-    pools_.open(pool, [](c10::Stream /*stream*/) { return true; });
+    pools_.open(pool);
   }
 
   void end_allocate_current_thread_to_pool(MempoolId_t pool) override {
@@ -157,7 +158,7 @@ class PinnedBridge final : public at::HostAllocator {
     return pools_.any();
   }
 
-  // As natively, the block waits for all that its streams have at the free.
+  // As in PyTorch, the block is reused only after all the work that its streams have at the free.
   void free(void* ptr) {
     std::unique_lock lock(mutex_);
     const Block block = std::move(blocks_.extract(static_cast<char*>(ptr)).mapped());
@@ -165,7 +166,7 @@ class PinnedBridge final : public at::HostAllocator {
     ours_.active_bytes.decrease(block.nbytes);
     lock.unlock();
     for (const c10::Stream stream : block.streams) {
-      // Without a fence the block is never safe to reuse, and a deleter has nobody to raise to.
+      // If no fence can be made, the block is leaked: reuse is unsafe, and a deleter cannot throw.
       if (gpuheapAdapterKeepPinned(ptr, describe(c10::cuda::CUDAStream(stream))) != 0) return;
     }
     gpuheapAdapterFreePinned(ptr);
@@ -188,7 +189,7 @@ class PinnedBridge final : public at::HostAllocator {
   static inline PinnedBridge* installed_ = nullptr;
 
   HostAllocator& native_;
-  OpenPools<c10::Stream> pools_;
+  OpenPools pools_;
   std::mutex mutex_;
   std::map<char*, Block> blocks_;
   at::HostStats ours_;

@@ -4,7 +4,8 @@
 
 namespace gpuheap::bridge {
 
-// The heap as the segments of a snapshot. Their blocks carry no address, so they must tile them.
+// The heap as the segments of a snapshot. A block there has a size but no address, so each gap
+// between blocks is listed as a free block.
 class SegmentList {
  public:
   SegmentList(const SharedHeap& heap, DeviceIndex device, History& history)

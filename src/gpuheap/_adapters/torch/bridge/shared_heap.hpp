@@ -20,11 +20,11 @@ inline constexpr MempoolId_t kNoPool{0, 0};
 
 constexpr size_t rounded(size_t nbytes) { return (nbytes + kAlignment - 1) & ~(kAlignment - 1); }
 
-// PyTorch's own streams are never destroyed. An external one has its handle for an id, which is
-// even; PyTorch's have odd ids, and the default stream has 0.
+// The heap needs to know which streams are PyTorch's own, since those are never destroyed. Their
+// ids are odd, or 0 for the default stream. An external stream's id is its handle, an even number.
 inline gpuheapAdapterStream describe(c10::cuda::CUDAStream stream) {
-  const bool pooled = stream.id() == 0 || (stream.id() & 1) != 0;
-  return {stream.stream(), stream.device_index(), pooled ? 1 : 0};
+  const bool is_pytorchs = stream.id() == 0 || (stream.id() & 1) != 0;
+  return {stream.stream(), stream.device_index(), is_pytorchs ? 1 : 0};
 }
 
 inline void check(int status) { TORCH_CHECK(status == 0, "gpuheap: ", gpuheapAdapterError()); }

@@ -57,7 +57,7 @@ class Statistics {
     return joint;
   }
 
-  // For an installation that comes after PyTorch has allocated.
+  // PyTorch may have allocated before gpuheap was installed, and its peaks until then still count.
   void inherit_peaks(const DeviceStats& native) {
     const std::lock_guard guard(mutex_);
     for_each_stat([&](Counter counter, size_t pool) {
@@ -118,7 +118,7 @@ class Statistics {
     return (heap_.*counter)[kAll].current + (native_.*counter)[kAll].current;
   }
 
-  std::mutex mutex_;  // Taken under the heap's lock, so nothing is called under it.
+  std::mutex mutex_;  // The heap's callbacks take it, so nothing is called under it.
   DeviceStats heap_;
   DeviceStats native_;
 };

@@ -4,8 +4,8 @@
 
 namespace gpuheap::bridge {
 
-// Puts native's own blocks into a recording. Native reports them under its lock, where no stack
-// may be taken, so each call into it takes one first.
+// Lives for one call into the native allocator, and puts that call's blocks into a recording. The
+// allocator reports them under its lock, where no stack may be taken, so the stack is taken first.
 class NativeCall {
  public:
   NativeCall() : outer_stack_(std::exchange(stack_, gpuheapAdapterTakeStack())) {}
