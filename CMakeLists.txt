@@ -19,10 +19,15 @@ set(GPUHEAP_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as thread")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
+include(cmake/Ccache.cmake)
 include(cmake/CudaHeaders.cmake)
+give_stable_path(GPUHEAP_CUDA_INCLUDE_DIR cuda-include)
 
+if(GPUHEAP_TESTS OR GPUHEAP_SANITIZE)
+  add_compile_options(-UNDEBUG)  # `assert` stays on, whatever the type of the build.
+endif()
 if(GPUHEAP_SANITIZE)
-  add_compile_options(-fsanitize=${GPUHEAP_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_compile_options(-fsanitize=${GPUHEAP_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
   add_link_options(-fsanitize=${GPUHEAP_SANITIZE})
 endif()
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
@@ -56,6 +61,7 @@ endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
+give_stable_path(NB_DIR nanobind)
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS cpp/frontends/python/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap ${binding_sources})
 # nanobind's statics are made under the GIL and need no guards. Without them, a test can hold both

@@ -18,6 +18,12 @@ ROOT = Path(__file__).parents[1]
 SOURCES = ROOT / "src" / "gpuheap"
 ROUND_TRIP = "....gpuheap...., after copying 22 bytes\n"
 
+# These give the compiler the same flags and relative paths, so ccache has the results already.
+LIKE_THE_CHECKOUTS_BUILD = {
+    "CMAKE_EXECUTABLE": str(Path(sys.executable).with_name("cmake")),
+    "SKBUILD_BUILD_DIR": "build/wheel",
+}
+
 # The libraries of CUDA and NVIDIA, and the calls of the driver, the runtime, NVRTC and NVML.
 CUDA_LINK = re.compile(r"\(NEEDED\).*\[(lib(?:cu|nv).*)\]| UND ((?:cu|cuda|nvrtc|nvml)[A-Z]\w*)")
 
@@ -31,7 +37,7 @@ def run(*command: str | Path) -> str:
     }
     # CMake and Ninja are in the checkout's environment.
     search_path = f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}"
-    variables |= {"GPUHEAP_DRIVER": "host", "PATH": search_path}
+    variables |= {"GPUHEAP_DRIVER": "host", "PATH": search_path} | LIKE_THE_CHECKOUTS_BUILD
     result = subprocess.run(command, env=variables, capture_output=True, text=True)
     said = f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}"
     require(result.returncode == 0, said)
@@ -85,9 +91,8 @@ def check_installation(python: Path, folder: Path) -> None:
 def check_files(package: Path) -> None:
     """Among them are the bridge's sources, the kernels' headers and the page's assets."""
     wanted = (path.relative_to(SOURCES) for path in SOURCES.rglob("*") if path.is_file())
-    missing = [
-        str(path) for path in wanted if path.suffix != ".pyc" and not (package / path).exists()
-    ]
+    wanted = (path for path in wanted if "__pycache__" not in path.parts)
+    missing = [str(path) for path in wanted if not (package / path).exists()]
     require(not missing, f"The package lacks {', '.join(missing)}.")
 
 
@@ -116,6 +121,8 @@ def check_c_example(include: Path, cmake_dir: Path) -> None:
 
 def main(scratch: Path) -> None:
     os.chdir(scratch)
+    # The machine's own CMake may be much older than the one that builds the wheels below.
+    run("cmake", "-S", ROOT, "-B", "configured", f"-DPython_EXECUTABLE={sys.executable}")
     run(sys.executable, "-m", "venv", "environment")
     python = scratch / "environment" / "bin" / "python"
     wheel = build_wheel(python, scratch / "dist")
