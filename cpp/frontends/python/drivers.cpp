@@ -9,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "driver/choice.hpp"
-#include "driver/cuda/devices.hpp"
+#include "driver/gpus.hpp"
 #include "driver/host/host_driver.hpp"
 #include "frontends/python/bindings.hpp"
 

@@ -1,4 +1,4 @@
-#include "driver/cuda/devices.hpp"
+#include "driver/gpus.hpp"
 
 #include "base/error.hpp"
 #include "driver/cuda/cuda_driver.hpp"
