@@ -26,6 +26,7 @@ LIBRARY_OF = {"with_cupy": "cupy", "with_numba": "numba", "with_cuda_core": "cud
         ("with_numba.fills_by_the_size_of_an_allocation", {}),
         ("with_numba.streams_keep_their_arrays", {}),
         ("with_numba.extents_of_neighbours", {}),
+        ("with_numba.scratch_of_a_graph", {}),
         ("with_numba.runs_out", {}),
         ("with_numba.resets_and_closes", {}),
         ("with_numba.sends_arrays", {}),

@@ -76,6 +76,25 @@ def extents_of_neighbours():
     return [end - start for start, end in map(driver.device_extents, [raw(4096), raw(4096)])]
 
 
+def scratch_of_a_graph():
+    """The freed array stays valid for as long as it waits in Numba's queue."""
+    from cuda.bindings import driver as bindings
+
+    stream, scratch = cuda.stream(), raw(4 * MiB)
+    handle = int(stream.handle)
+    bindings.cuStreamBeginCapture(handle, bindings.CUstreamCaptureMode(0))
+    bindings.cuMemsetD8Async(scratch.__cuda_array_interface__["data"][0], 9, scratch.size, handle)
+    _, graph = bindings.cuStreamEndCapture(handle)
+    _, executable = bindings.cuGraphInstantiate(graph, 0)
+    del scratch
+    cuda.synchronize()
+    others = [cuda.to_device(np.ones(4 * MiB, "u1")) for _ in range(3)]
+    cuda.synchronize()
+    (status,) = bindings.cuGraphLaunch(executable, handle)
+    stream.synchronize()
+    return [int(status), *(int(other.copy_to_host().max()) for other in others)]
+
+
 def returns_its_memory():
     """Whether the driver has the memory again, after a large array and after a cleared queue."""
 

@@ -1,14 +1,14 @@
 """Imitates how Numba's own manager frees arrays, since programs depend on its side effects.
 
-That manager frees in batches, through cuMemFree. The call waits for the device, so a loop cannot
-run far ahead and fill the device with dead arrays. It also returns the memory, for JAX or another
-process to take.
+That manager queues its frees, and makes them in batches through cuMemFree. Until then a graph can
+go on using the memory. The call waits for the device, so a loop cannot run far ahead and fill the
+device with dead arrays. It also returns the memory, for JAX or another process to take.
 """
 
 import contextlib
 from typing import Any
 
-from gpuheap._core import LibraryHeap
+from gpuheap._core import Driver, LibraryHeap
 from gpuheap._memory.heaps import Heap
 from gpuheap.errors import Error
 
@@ -18,46 +18,45 @@ _WORTH_RETURNING = 64 << 20
 class FreeBatches:
     """`queue` is Numba's own queue of frees, and `config` its settings."""
 
-    def __init__(self, queue: Any, config: Any, blocks: LibraryHeap, heap: Heap) -> None:
-        self._queue, self._config, self._blocks, self._heap = queue, config, blocks, heap
-        self._deferred = 0
-        self._in_batch = 0
+    def __init__(
+        self, queue: Any, config: Any, blocks: LibraryHeap, heap: Heap, device: Driver
+    ) -> None:
+        self._queue, self._config = queue, config
+        self._blocks, self._heap, self._device = blocks, heap, device
         self._idle_bytes = 0  # What arrays have freed, and no later one has taken.
-        self._queued = False
+        self._queueing = False
+        self._clear_queue, queue.clear = queue.clear, self._end_batch
 
     def allocated(self, nbytes: int) -> None:
         self._idle_bytes = max(self._idle_bytes - nbytes, 0)
 
     def free(self, address: int, nbytes: int) -> None:
-        queue = self._queue
-        if queue.is_disabled:
-            # Under `defer_cleanup` a program may go on using the memory, in a graph for one.
-            self._deferred += 1
-            queue.add_item(self._free_deferred, address, nbytes)
-            return
+        """A block that is freed at once is queued too, so that batches end where Numba's would."""
+        may_be_in_use = self._queue.is_disabled or self._device.has_graphs()
+        if not may_be_in_use:
+            self._release((address, nbytes))
+        self._queueing = True
+        self._queue.add_item(self._release if may_be_in_use else _skip, (address, nbytes), nbytes)
+        self._queueing = False
+
+    def _release(self, block: tuple[int, int]) -> None:
+        address, nbytes = block
         self._blocks.free(address)
         self._idle_bytes += nbytes
-        self._in_batch += 1
-        if not self._queued and self._idle_bytes >= _WORTH_RETURNING:
-            # A program that clears the queue to get its memory back then reaches the heap too.
-            self._queued = True
-            queue.add_item(self._return_memory, 0, 0)
-        if self._idle_bytes > queue.memory_capacity * self._config.CUDA_DEALLOCS_RATIO:
-            queue.clear()
-        elif self._in_batch + self._deferred > self._config.CUDA_DEALLOCS_COUNT:
-            self._in_batch = 0
-            if self._deferred > 0:
-                queue.clear()
-            with contextlib.suppress(Error):  # The next allocation raises the same error.
+
+    def _end_batch(self) -> None:
+        if self._queue.is_disabled:
+            return
+        self._clear_queue()
+        # A program that clears the queue itself wants its memory back.
+        most_idle = self._queue.memory_capacity * self._config.CUDA_DEALLOCS_RATIO
+        with contextlib.suppress(Error):  # The next allocation raises the same error.
+            if self._idle_bytes >= (most_idle if self._queueing else _WORTH_RETURNING):
+                self._idle_bytes = 0
+                self._heap.trim()
+            elif self._queueing:
                 self._blocks.hold_back_frees()
 
-    def _free_deferred(self, address: int) -> None:
-        self._deferred -= 1
-        self._blocks.free(address)
 
-    def _return_memory(self, _handle: int) -> None:
-        self._queued = False
-        if self._idle_bytes >= _WORTH_RETURNING:
-            self._idle_bytes = 0
-            with contextlib.suppress(Error):
-                self._heap.trim()
+def _skip(_block: tuple[int, int]) -> None:
+    pass

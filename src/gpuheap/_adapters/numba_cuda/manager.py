@@ -11,6 +11,7 @@ from gpuheap import _adapters, _core
 from gpuheap._adapters import devices
 from gpuheap._adapters.numba_cuda import ipc
 from gpuheap._adapters.numba_cuda.frees import FreeBatches
+from gpuheap._base import drivers
 from gpuheap._memory.heaps import Heap
 from gpuheap.errors import OutOfMemoryError
 
@@ -21,12 +22,16 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
 
     @functools.cached_property
-    def _heap(self) -> Heap:
+    def _device(self) -> _core.Driver:
         # In a context that another library made, this is a bare `CUdevice` with no `id`.
         device = self.context.device
-        heap = devices.open_heap(int(getattr(device, "id", device)))
-        # Freed managed memory waits in Numba's queue until a batch is full.
-        heap.on_pressure(lambda _: self.deallocations.clear())
+        return drivers.open_device("cuda", int(getattr(device, "id", device)))
+
+    @functools.cached_property
+    def _heap(self) -> Heap:
+        heap = devices.open_heap(self._device.device)
+        # Another library's shortage must not free what a graph may still use.
+        heap.on_pressure(lambda _: self._device.has_graphs() or self.deallocations.clear())
         return heap
 
     @functools.cached_property
@@ -37,18 +42,18 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     @functools.cached_property
     def _batches(self) -> FreeBatches:
         self.initialize()
-        return FreeBatches(self.deallocations, driver.config, self._blocks, self._heap)
+        return FreeBatches(self.deallocations, driver.config, self._blocks, self._heap, self._device)
 
     def initialize(self) -> None:
         if not self.deallocations.memory_capacity:
             self.deallocations.memory_capacity = self.get_memory_info().total
 
     def memalloc(self, size: int) -> Any:
-        try:
-            # Numba names no stream, neither here nor at the free.
-            address = self._blocks.allocate_for_any_stream(size)
-        except OutOfMemoryError as error:
-            raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from None
+        if self._device.has_graphs():
+            # This clears the queue and tries again if memory is short.
+            address = self._attempt_allocation(lambda: self._allocate(size))
+        else:
+            address = self._allocate(size)
         context, pointer = weakref.proxy(self.context), CUdeviceptr(address)
         if address == 0:
             return driver.MemoryPointer(context, pointer, 0)
@@ -58,6 +63,13 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
             context, pointer, size, finalizer=functools.partial(self._free, address, size)
         )
         return block.own()
+
+    def _allocate(self, size: int) -> int:
+        try:
+            # Numba names no stream, neither here nor at the free.
+            return self._blocks.allocate_for_any_stream(size)
+        except OutOfMemoryError as error:
+            raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from None
 
     def _free(self, address: int, size: int) -> None:
         self.allocations.pop(address, None)
