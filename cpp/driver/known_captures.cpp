@@ -34,6 +34,12 @@ std::shared_ptr<DeclaredCapture> KnownCaptures::declare() {
 
 bool KnownCaptures::any_declared() { return open_on(kDefaultStream).has_value(); }
 
+void KnownCaptures::name_live_blocks() {
+  const std::lock_guard guard(lock_);
+  latest_node_ = ++era_;
+  named_before_ = kEveryEra;
+}
+
 void KnownCaptures::add_stream(StreamHandle stream) {
   const std::lock_guard guard(lock_);
   streams_.insert(stream);
@@ -98,7 +104,7 @@ bool KnownCaptures::may_name(Lifetime lifetime) {
   const auto names = [&](const auto& graph) {
     return graph.begun <= lifetime.freed && graph.watch->graph_alive();
   };
-  if (std::ranges::any_of(open_, names)) return true;
+  if (lifetime.born < latest_node_ || std::ranges::any_of(open_, names)) return true;
   for (const Graph& graph : std::views::reverse(graphs_)) {
     if (graph.ended <= lifetime.born) break;
     if (names(graph)) return true;
@@ -108,7 +114,7 @@ bool KnownCaptures::may_name(Lifetime lifetime) {
       graphs_.pop_back();
       ++dead_graphs_;
     }
-    named_before_ = graphs_.empty() ? 0 : graphs_.back().ended;
+    named_before_ = std::max(latest_node_, graphs_.empty() ? 0 : graphs_.back().ended);
   }
   return false;
 }

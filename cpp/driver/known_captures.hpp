@@ -51,6 +51,9 @@ class KnownCaptures {
   // held up for so long that it may be waiting for the caller.
   std::shared_ptr<DeclaredCapture> declare();
   bool any_declared();
+  // A node has been given addresses with no capture. Nothing tells when the last copy of that node
+  // goes, so the blocks that are live now count as named by a graph that never dies.
+  void name_live_blocks();
   // The process has loaded a library that begins captures without a word.
   static void expect_undeclared() { expects_undeclared_ = true; }
   static bool expects_undeclared() { return expects_undeclared_; }
@@ -131,6 +134,7 @@ class KnownCaptures {
   std::vector<Capture> open_;
   std::vector<Graph> graphs_;  // In the order of their ends.
   std::uint64_t dead_graphs_ = 0;
+  Era latest_node_ = 0;
 };
 
 }  // namespace gpuheap

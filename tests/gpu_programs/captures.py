@@ -54,6 +54,25 @@ def input_of_a_cupy_graph():
     return int((result != 5).sum())
 
 
+def buffer_of_a_node():
+    """The graph is built with no capture, and its buffer is dropped after that."""
+    from cuda.bindings import driver
+
+    buffer, node = cupy.zeros(N, "uint32"), driver.CUDA_MEMSET_NODE_PARAMS()
+    node.dst, node.value = buffer.data.ptr, 9
+    node.elementSize, node.width, node.height = 4, N, 1
+    _, graph = driver.cuGraphCreate(0)
+    added, _ = driver.cuGraphAddMemsetNode(graph, None, 0, node, driver.cuCtxGetCurrent()[1])
+    _, executable = driver.cuGraphInstantiate(graph, 0)
+    del buffer
+    torch.cuda.synchronize()
+    others = [torch.zeros(N, device="cuda") for _ in range(2)]
+    torch.cuda.empty_cache()
+    (launched,) = driver.cuGraphLaunch(executable, 0)
+    torch.cuda.synchronize()
+    return int(added) + int(launched) + sum(int(other.count_nonzero()) for other in others)
+
+
 def begin_with(library):
     """Return a stream for CuPy to launch on, and the functions that begin and end its capture."""
     stream = cupy.cuda.Stream(non_blocking=True)

@@ -98,3 +98,28 @@ def test_wrapper_leaves_wrong_arguments_to_the_library():
     assert library.cuStreamBeginCapture is not begin
     with pytest.raises(LookupError, match="no stream"):
         library.cuStreamBeginCapture("no stream", mode=1)
+
+
+@pytest.mark.parametrize(
+    "call", ["cuGraphAddKernelNode", "cudaGraphAddNode", "cudaGraphExecMemcpyNodeSetParams1D"]
+)
+def test_block_that_was_live_when_a_node_was_set_stays_with_its_library(checked_cuda, call):
+    program = f"""
+        import types, gpuheap
+        from gpuheap import _core
+        from gpuheap._adapters import captures
+        bindings = types.SimpleNamespace({call}=lambda: None)
+        captures._hook_bindings(bindings)
+        heap = gpuheap.heap()
+        cupy = _core.LibraryHeap(heap, "cupy")
+        older = cupy.allocate(16 << 20, 0)
+        bindings.{call}()
+        cupy.free(cupy.allocate(32 << 20, 0))
+        cupy.free(older)
+        _core.LibraryHeap(heap, "torch").empty_cache()
+        heap.trim()
+        print(heap.stats().held_bytes >> 20)
+        cupy.empty_cache()
+        print(heap.stats().held_bytes >> 20)
+    """
+    assert output_of(program, **checked_cuda).split() == ["16", "0"]

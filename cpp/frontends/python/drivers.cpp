@@ -93,6 +93,7 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   module.def("declare_capture", &declare_capture, MayWait());
   module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
   driver_class.def("has_graphs", [](Driver& self) { return self.captures().any_graph_alive(); });
+  driver_class.def("name_live_blocks", [](Driver& self) { self.captures().name_live_blocks(); });
   driver_class.def("follow_capture", [](Driver& self, StreamHandle stream) {
     const CaptureId id = self.streams().capture_id(stream);
     if (id != kNoCapture) self.captures().follow(stream, id);

@@ -1,4 +1,4 @@
-"""Tells the heap of a graph capture before it begins.
+"""Tells the heap of a graph capture before it begins, and of graphs that are built node by node.
 
 To hand memory from one stream or library to another, the heap fences the whole device, and CUDA
 answers that by invalidating every open capture. CUDA cannot be asked whether one is open, so each
@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +23,11 @@ _PER_THREAD_STREAM = 2  # The only default stream that can be captured.
 
 # These begin captures in native code, where no wrapper can reach.
 _CAPTURE_NATIVELY = "jax", "onnxruntime", "tensorflow", "tensorrt", "warp"
+
+# The calls of cuda-bindings that can give a graph's node an address.
+_SETS_A_NODE = re.compile(
+    r"cu(da)?Graph(Add|Exec)?(Kernel|Memcpy|Memset|BatchMemOp)?Node(SetParams)?(1D|_v\d)?"
+)
 
 Locate = Callable[..., tuple[int | None, Any]]
 """From a call's arguments to the stream's device, or None for the current one, and its handle."""
@@ -73,9 +79,13 @@ def _hook_cuda_core(core: Any) -> None:
     def locate(builder: Any, *_arguments: Any, **_options: Any) -> tuple[int, Any]:
         return builder.stream.device.device_id, builder.stream.handle
 
-    builder_type = getattr(core, "graph", core).GraphBuilder
-    _wrap(builder_type, "begin_building", locate)
-    _wrap_end(builder_type, "end_building")
+    graphs = getattr(core, "graph", core)
+    _wrap(graphs.GraphBuilder, "begin_building", locate)
+    _wrap_end(graphs.GraphBuilder, "end_building")
+    for name, owner in vars(graphs).items():
+        if name.endswith(("Node", "GraphDefinition")):
+            for method in vars(owner).keys() & {"launch", "memcpy", "memset", "update"}:
+                _wrap_node(owner, method)
 
 
 def _hook_bindings(bindings: Any) -> None:
@@ -84,6 +94,8 @@ def _hook_bindings(bindings: Any) -> None:
             _wrap(bindings, name, _first_argument)
         elif name in ("cuStreamEndCapture", "cudaStreamEndCapture"):
             _wrap_end(bindings, name)
+        elif _SETS_A_NODE.fullmatch(name):
+            _wrap_node(bindings, name)
 
 
 _HOOKS: dict[str, Callable[[Any], None]] = {
@@ -146,6 +158,20 @@ def _wrap_end(owner: Any, name: str) -> None:
         finally:
             with contextlib.suppress(Error):
                 _core.current_device("cuda").may_be_capturing()
+
+    _replace(owner, name, wrapper)
+
+
+def _wrap_node(owner: Any, name: str) -> None:
+    """Keep the live blocks as a capture would, since the node may name any of them."""
+    set_node = getattr(owner, name)
+
+    @functools.wraps(set_node)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        with contextlib.suppress(Error):
+            for device in _core.gpus_in_use():
+                _core.open_driver("cuda", device).name_live_blocks()
+        return set_node(*arguments, **options)
 
     _replace(owner, name, wrapper)
 
