@@ -25,6 +25,7 @@ pytestmark = pytest.mark.gpu
         "captures.allocation_beside_a_capture cuda.bindings",
         "captures.pinned_during_a_capture",
         "captures.buffer_of_a_node",
+        "sending.drops_during_a_capture",
         "pinned.growing_pinned_batches",
         "pinned.direct_reads_into_pinned_memory",
         "limits.sleeping_pool",

@@ -135,3 +135,32 @@ def outlives_the_sender():
     here.send("opened")
     sender.join(60)
     return [before, tensor.sum().item(), sender.exitcode]
+
+
+def send_parts(pipe):
+    """Without gpuheap, these share one segment, so dropping two of them closes no handle."""
+    raw(64 * MiB)
+    pipe.send([torch.ones(count, device="cuda") for count in (MiB, MiB, MiB)])
+    pipe.recv()
+
+
+def drops_during_a_capture():
+    """Returns how many elements are wrong after a replay."""
+    context = torch.multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    sender = context.Process(target=send_parts, args=(there,))
+    sender.start()
+    there.close()
+    tensors, graph, side = here.recv(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    total = tensors[0] + 1
+    total.add_(1)
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+        total.add_(1)
+        with torch.cuda.stream(side):
+            del tensors[1:]
+    graph.replay()
+    wrong = int((total != 4).sum())
+    del tensors
+    here.send("dropped")
+    sender.join(60)
+    return wrong + sender.exitcode

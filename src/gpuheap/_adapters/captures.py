@@ -9,8 +9,10 @@ import contextlib
 import ctypes
 import functools
 import gc
+import os
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +34,9 @@ _SETS_A_NODE = re.compile(
 Locate = Callable[..., tuple[int | None, Any]]
 """From a call's arguments to the stream's device, or None for the current one, and its handle."""
 
+_postponed: deque[Callable[[], bool]] = deque()
+os.register_at_fork(after_in_child=_postponed.clear)
+
 
 @contextlib.contextmanager
 def announced(driver: _core.Driver, stream: int) -> Iterator[None]:
@@ -46,6 +51,18 @@ def announced(driver: _core.Driver, stream: int) -> Iterator[None]:
         declared.drop_graph()
 
 
+def outside_captures(attempt: Callable[[], bool]) -> None:
+    """Call `attempt` now, and while it returns False, again after each capture."""
+    if not attempt():
+        _postponed.append(attempt)
+
+
+def run_postponed() -> None:
+    for _ in range(len(_postponed)):
+        with contextlib.suppress(IndexError, Error):  # Another thread may have taken the last.
+            outside_captures(_postponed.popleft())
+
+
 @functools.cache
 def hook_libraries() -> None:
     for module in _CAPTURE_NATIVELY:
@@ -54,6 +71,7 @@ def hook_libraries() -> None:
         once_imported(module, functools.partial(_hook_or_warn, module, hook))
 
 
+@functools.cache
 def hook_pytorch() -> None:
     """Hook a PyTorch that has no bridge, since other libraries in the process may use the heap."""
 
@@ -61,7 +79,11 @@ def hook_pytorch() -> None:
         stream = sys.modules["torch"].cuda.current_stream()
         return stream.device_index, stream.cuda_stream
 
-    _hook_or_warn("torch", lambda torch: _wrap(torch.cuda.CUDAGraph, "capture_begin", locate))
+    def hook(torch: Any) -> None:
+        _wrap(torch.cuda.CUDAGraph, "capture_begin", locate)
+        _wrap_end(torch.cuda.CUDAGraph, "capture_end")
+
+    _hook_or_warn("torch", hook)
 
 
 def _hook_cupy(cupy: Any) -> None:
@@ -158,6 +180,7 @@ def _wrap_end(owner: Any, name: str) -> None:
         finally:
             with contextlib.suppress(Error):
                 _core.current_device("cuda").may_be_capturing()
+            run_postponed()
 
     _replace(owner, name, wrapper)
 

@@ -142,6 +142,8 @@ def _cleaning_up_failure(method: Callable[..., Any], bridge: ctypes.CDLL) -> Cal
         except BaseException:
             bridge.gpuheap_bridge_drop_failed_captures()
             raise
+        finally:
+            captures.run_postponed()
 
     return wrapper
 

@@ -10,11 +10,12 @@ import functools
 import json
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpuheap._adapters import peers
+from gpuheap._adapters import captures, peers
 from gpuheap._base import drivers
 from gpuheap._memory import heaps, sharing
 from gpuheap.errors import Error
@@ -74,8 +75,10 @@ def open_storage(
         ) from error
     _wrap_sending()
     if not _has_bridge:
-        # Without the bridge, nothing tells us when PyTorch enables peer access.
+        # Without the bridge, nothing tells us when PyTorch enables peer access, or captures.
         peers.open_device(device)
+        captures.hook_libraries()
+        captures.hook_pytorch()
     wait = functools.partial(torch.cuda.synchronize, device)
     block = sharing.SharedBlock(ticket, drivers.open_device("cuda", device), wait)
     memory = _ReceivedMemory(device, block, nbytes, (counter_file, counter_index))
@@ -106,16 +109,31 @@ class _ReceivedMemory:
     def __del__(self) -> None:
         if os.getpid() != self._opener:
             return
+        _received[self._block.ptr] -= 1
+        if _received[self._block.ptr] <= 0:
+            del _received[self._block.ptr]
         # PyTorch waits for the current stream when it drops a received tensor. With the last tensor
         # of a segment it also closes CUDA's handle, which waits for all streams, and programs may
         # depend on that. A large tensor may have had a segment to itself, so it waits for the
         # device here. Small ones do so when the last on their page goes.
-        if self._nbytes > _LARGEST_SMALL_TENSOR:
-            torch.cuda.synchronize(self._device)
-        else:
-            torch.cuda.current_stream(self._device).synchronize()
-        _received[self._block.ptr] -= 1
-        if _received[self._block.ptr] <= 0:
-            del _received[self._block.ptr]
-        self._block.close()
-        torch.UntypedStorage._release_ipc_counter_cuda(*self._counter)
+        wait = functools.partial(torch.cuda.synchronize, self._device)
+        if self._nbytes <= _LARGEST_SMALL_TENSOR and not _may_be_capturing(self._device):
+            wait = torch.cuda.current_stream(self._device).synchronize
+        captures.outside_captures(
+            functools.partial(_release, self._device, self._block, self._counter, wait)
+        )
+
+
+def _may_be_capturing(device: int) -> bool:
+    return drivers.open_device("cuda", device).may_be_capturing()
+
+
+def _release(
+    device: int, block: sharing.SharedBlock, counter: tuple[bytes, int], wait: Callable[[], object]
+) -> bool:
+    if _may_be_capturing(device):
+        return False  # Waiting for the device would invalidate the capture.
+    wait()
+    block.close()
+    torch.UntypedStorage._release_ipc_counter_cuda(*counter)
+    return True
