@@ -26,6 +26,7 @@ pytestmark = pytest.mark.gpu
         "captures.pinned_during_a_capture",
         "captures.buffer_of_a_node",
         "sending.drops_during_a_capture",
+        "captures.allocations_in_an_invalidated_capture",
         "pinned.growing_pinned_batches",
         "pinned.direct_reads_into_pinned_memory",
         "limits.sleeping_pool",

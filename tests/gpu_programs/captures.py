@@ -139,6 +139,22 @@ def pinned_during_a_capture():
     )
 
 
+def allocations_in_an_invalidated_capture():
+    """The libraries' caches go on serving such a stream, and only the capture's end fails."""
+    stream, failures = cupy.cuda.Stream(non_blocking=True), 0
+    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        cupy.empty(N, "uint8"), raw(N)
+        stream.begin_capture()
+        with contextlib.suppress(RuntimeError):
+            cupy.cuda.runtime.streamSynchronize(stream.ptr)
+        cupy.empty(N, "uint8"), raw(N)
+        try:
+            stream.end_capture()
+        except cupy.cuda.runtime.CUDARuntimeError:
+            failures += 1
+    return 1 - failures
+
+
 def after_a_failed_capture():
     """Under a limit of 1 GiB. Returns whether cycles are collected, and streams share memory."""
     x, stream = torch.ones(4, device="cuda"), torch.cuda.current_stream()

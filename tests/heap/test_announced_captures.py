@@ -123,3 +123,15 @@ def test_block_that_was_live_when_a_node_was_set_stays_with_its_library(checked_
         print(heap.stats().held_bytes >> 20)
     """
     assert output_of(program, **checked_cuda).split() == ["16", "0"]
+
+
+@pytest.mark.parametrize("begin", [THROUGH_BINDINGS, "cuda('cuStreamBeginCapture_v2', captured, 0)()"])
+def test_libraries_go_on_allocating_in_an_invalidated_capture(checked_cuda, begin):
+    allocations = """
+    driver.cuStreamSynchronize(captured)
+    cupy = _core.LibraryHeap(gpuheap.heap(), "cupy")
+    for library, lasting in [(cupy, False), (cupy, False), (torch, True)]:
+        library.free(library.allocate(8 << 20, captured, lasting))
+    """
+    program = BESIDE_A_CAPTURE.format(before="", begin=begin + allocations)
+    assert output_of(program, **checked_cuda) == "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"

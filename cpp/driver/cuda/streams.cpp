@@ -116,7 +116,8 @@ class GraphWatch final : public CaptureWatch {
     GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, captured_stream, &status, nullptr, &graph, nullptr,
                  nullptr);
     if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
-      throw Error("The stream's graph capture was invalidated by an earlier call. End it first.");
+      *alive_ = false;  // An invalidated capture makes no graph, and no stream can join it.
+      return;
     }
     CUuserObject token = nullptr;
     GPUHEAP_CUDA(cuUserObjectCreate, &token, new Flag(alive_), &mark_dead, 1,
@@ -312,7 +313,10 @@ std::unique_ptr<Fence> CudaStreams::fence_device() {
     fence = std::make_unique<Synchronization>(contexts_.primary());
   } else {
     auto event = std::make_unique<PooledEvent>(contexts_.primary(), events_);
-    GPUHEAP_CUDA(cuCtxRecordEvent, contexts_.primary(), event->get());
+    const CUresult result = api_.cuCtxRecordEvent(contexts_.primary(), event->get());
+    // A capture that nobody announced is invalid now, which its own library will report.
+    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return nullptr;
+    check(result, "cuCtxRecordEvent");
     fence = std::move(event);
   }
   // Even an idle device takes a moment to pass the fence. The caller's alternative is to map new

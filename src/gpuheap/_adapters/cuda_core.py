@@ -4,7 +4,7 @@ import functools
 import inspect
 from typing import Any
 
-from cuda.core import Buffer, Device, MemoryResource
+from cuda.core import Buffer, Device, DeviceMemoryResource, MemoryResource
 
 from gpuheap import _core
 from gpuheap._adapters import devices, paging
@@ -13,6 +13,8 @@ from gpuheap._base.sizes import parse_size
 # Earlier releases of cuda.core free a dropped buffer on the default stream, whichever stream it was
 # allocated on.
 _BUFFERS_KEEP_A_STREAM = "stream" in inspect.signature(Buffer.from_handle).parameters
+
+_INVALIDATED_CAPTURE = 2**64 - 1
 
 _resources: dict[int, "HeapResource"] = {}
 
@@ -25,13 +27,18 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
     def __init__(self, device: int) -> None:
         self._device = device
         self._heap = _core.LibraryHeap(devices.open_heap(device), "cuda.core")
+        self._driver = _core.open_driver("cuda", device)
 
     @property
     def device_id(self) -> int:
         return self._device
 
     def allocate(self, size: int, stream: Any = None) -> Any:
-        ptr = self._heap.allocate(parse_size(size), _handle_of(stream))
+        handle = _handle_of(stream)
+        if self._driver.capture_id(handle) == _INVALIDATED_CAPTURE:
+            # CUDA's own pool refuses such a stream, with the error that programs catch.
+            return DeviceMemoryResource(self._device).allocate(size, stream=stream)
+        ptr = self._heap.allocate(parse_size(size), handle)
         if _BUFFERS_KEEP_A_STREAM:
             return Buffer.from_handle(ptr, size, mr=self, stream=stream)
         return Buffer.from_handle(ptr, size, mr=self)
