@@ -38,7 +38,7 @@ def time_out_once(*arguments):
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     raise TimeoutError("too slow")
 
-gc.disable()
+gc.set_threshold(10**9)  # Only a shortage runs the collector.
 """
 
 LOOP = """

@@ -8,6 +8,7 @@ import pytest
 
 import gpuheap
 from gpuheap import _core
+from gpuheap._memory import pressure
 from support import MiB
 from support.devices import in_thread
 from support.processes import eventually
@@ -21,6 +22,7 @@ class CuPy:
     """Stands in for the few things that the allocator asks of CuPy."""
 
     error_type = type("CuPyOutOfMemory", (MemoryError,), {})
+    collect_garbage = staticmethod(pressure.collector.collect)
 
     def __init__(self, *heaps):
         self.heaps, self.device, self.stream = heaps, 0, None
@@ -75,6 +77,20 @@ def test_cupy_limit_counts_only_cupy_and_collects_cycles_first(heap):
         cupy.malloc(1)
     assert refusal.value.args == (512, kept.nbytes, 4 * MiB)
     assert heap.stats().live_bytes == others.nbytes + kept.nbytes
+
+
+def test_only_cupy_runs_a_collector_that_the_program_has_turned_off(device):
+    heap = device.heap(limit=8 * MiB)
+    gc.disable()
+    try:
+        cycle = [heap.alloc(6 * MiB)]
+        cycle.append(cycle)
+        del cycle
+        with pytest.raises(gpuheap.OutOfMemoryError):
+            _core.LibraryHeap(heap, "torch").allocate(6 * MiB, 0)
+        assert CuPy(heap).malloc(6 * MiB).ptr
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("nbytes", "cause"), [(9 * MiB, "8.0 MiB limit"), (2**64 - 1, "large")])

@@ -161,7 +161,7 @@ def after_a_failed_capture():
     with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
         (x + 1).sum().item()
     torch.cuda.set_stream(stream)
-    gc.disable()
+    gc.set_threshold(10**9)  # Only a shortage runs the collector.
     cycle = [raw(600 << 20)]
     cycle.append(cycle)
     del cycle

@@ -1,9 +1,12 @@
 """What counts against the card, the limit and PyTorch's memory fraction."""
 
+import contextlib
 import ctypes
+import gc
 import subprocess
 import tempfile
 import threading
+import weakref
 
 import cupy
 import torch
@@ -47,6 +50,20 @@ def fraction_beside_cupy():
     wrong = out_of_memory(lambda: raw(400 << 20)) is not None
     del array
     return wrong + (out_of_memory(lambda: raw(600 << 20)) is None)
+
+
+def collector_that_is_turned_off():
+    """A shortage of PyTorch's leaves garbage alone, and one of CuPy's collects it."""
+    gc.disable()
+    cycle = [raw(1 << 20)]
+    cycle.append(cycle)
+    garbage = weakref.ref(cycle[0])
+    del cycle
+    out_of_memory(lambda: raw(1 << 40))
+    wrong = garbage() is None
+    with contextlib.suppress(MemoryError):
+        cupy.empty(1 << 40, "uint8")
+    return wrong + (garbage() is not None)
 
 
 def fraction_with_pools_beside_threads():

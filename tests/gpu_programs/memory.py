@@ -99,7 +99,7 @@ def takes_nearly_all_after_frees(place):
 
 
 def cycles_are_collected():
-    gc.disable()
+    gc.set_threshold(10**9)  # Only a shortage runs the collector.
     for _ in range(10):
         cycle = [raw(400 * MiB)]
         cycle.append(cycle)

@@ -10,11 +10,23 @@ import pytest
 from gpuheap._memory import pressure, shortage
 from support.processes import output_of
 
-# In a process of its own, since other tests' threads would change the census. Its clock stands
-# still, so that no streak ends.
+# In a process of its own, since other tests' threads would change the census. Its clock moves only
+# with full collections and censuses, and so slowly that no streak ends.
 SETUP = """
         import gc, types, gpuheap
-        gpuheap._memory.pressure.time = types.SimpleNamespace(monotonic=lambda: 1.0)
+        from gpuheap._memory import pressure
+        censuses, census_seconds, take_census = 0, 0, gpuheap._core.take_census
+
+        def counted_census():
+            global censuses
+            censuses += 1
+            return take_census()
+
+        def clock():
+            return 0.02 * gc.get_stats()[2]["collections"] + census_seconds * censuses
+
+        gpuheap._core.take_census = counted_census
+        pressure.time = types.SimpleNamespace(monotonic=clock)
         heap = gpuheap.Heap(limit="8MiB", driver="host")
         kept = []
 
@@ -48,7 +60,21 @@ def test_few_of_many_errors_pay_for_a_full_collection(keep, most):
     assert 1 <= int(output_of(program)) <= most
 
 
-@pytest.mark.parametrize("setting", ["pass", "gc.disable()", "gc.freeze()"])
+def test_few_of_many_errors_pay_for_a_slow_census():
+    program = f"""{SETUP}
+        ballast, census_seconds = cycle(), 0.03
+        assert not any(fits() for _ in range(100))
+        print(censuses)
+    """
+    assert 1 <= int(output_of(program)) <= 5
+
+
+@pytest.mark.parametrize("setting", ["gc.disable()", "gc.set_threshold(0)"])
+def test_collector_that_is_turned_off_stays_off(setting):
+    assert output_of(f"{SETUP}\n        {setting}; cycle(); print(fits())") == "False"
+
+
+@pytest.mark.parametrize("setting", ["pass", "gc.freeze()"])
 def test_old_cycle_that_is_dropped_between_two_errors_is_collected_at_once(setting):
     program = f"""{SETUP}
         {setting}
@@ -63,9 +89,9 @@ def test_old_cycle_that_is_dropped_between_two_errors_is_collected_at_once(setti
     assert output_of(program) == "30 True"
 
 
-def test_collector_that_may_not_give_up_finds_a_cycle_while_the_census_keeps_changing():
+def test_collection_for_cupy_finds_a_cycle_while_the_census_keeps_changing():
     program = f"""{SETUP}
-        gpuheap._memory.pressure.collector.may_give_up = False
+        heap.on_pressure(lambda _: pressure.collector.collect())
         ballast = cycle()
         for turn in range(40):
             if turn == 30:
@@ -116,19 +142,19 @@ def test_errors_that_are_far_apart_each_get_a_collection(monkeypatch):
     assert full_collections() == before + 5
 
 
-def test_nvml_is_started_once(monkeypatch):
-    starts = []
+def test_nvml_is_started_once_and_asked_again_only_when_the_use_changes(monkeypatch, host):
+    starts, queries = [], []
     nvml = SimpleNamespace(
         NVMLError=RuntimeError,
         nvmlInit=lambda: starts.append(True),
-        nvmlDeviceGetHandleByPciBusId=str,
+        nvmlDeviceGetHandleByPciBusId=queries.append,
         nvmlDeviceGetComputeRunningProcesses=lambda _: [SimpleNamespace(pid=1, usedGpuMemory=5)],
         nvmlDeviceGetGraphicsRunningProcesses=lambda _: [],
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     shortage._started_nvml.cache_clear()
     try:
-        others = [shortage._used_by_other_processes(SimpleNamespace(bus_id="0")) for _ in range(3)]
+        others = [shortage._used_by_other_processes(host.driver, used) for used in (5, 5, 6)]
     finally:
         shortage._started_nvml.cache_clear()
-    assert (others, starts) == ([0, 0, 0], [True])
+    assert (others, starts, len(queries)) == ([0, 0, 0], [True], 2)

@@ -53,8 +53,8 @@ def test_statistics_count_requested_bytes(heap):
 
 def test_unreachable_cycles_are_collected_once_under_pressure(device):
     heap = device.heap(limit=64 * MiB)
-    collections = []
-    gc.disable()
+    collections, thresholds = [], gc.get_threshold()
+    gc.set_threshold(10**9)
     gc.callbacks.append(lambda phase, _: collections.append(phase))
     try:
         for _ in range(4):
@@ -64,7 +64,7 @@ def test_unreachable_cycles_are_collected_once_under_pressure(device):
         assert heap.alloc(64 * MiB).ptr
     finally:
         gc.callbacks.pop()
-        gc.enable()
+        gc.set_threshold(*thresholds)
     assert collections == ["start", "stop"]
 
 

@@ -49,7 +49,7 @@ def test_malloc_alone_gets_the_collector_and_an_explanation():
                 self.ptr, self.itself = gpuheap.malloc(6 << 20), self
             def __del__(self):
                 gpuheap.free(self.ptr)
-        gc.disable()
+        gc.set_threshold(10**9)  # Only a shortage runs the collector.
         Cycle()
         gpuheap.malloc(6 << 20)
         print("collected")

@@ -129,23 +129,34 @@ class CuPyAllocator {
     if (nbytes > kUnlimited) refuse(pool, nbytes, "That is too large for any device.");
     const std::size_t rounded = round_up(nbytes, kLibraryAlignment);
     if (!pool.has_room(rounded)) [[unlikely]] {
-      call_python(
-          [] { nb::module_::import_("gpuheap._memory.pressure").attr("collect_garbage")(); });
+      collect_garbage();
       if (!pool.has_room(rounded)) refuse(pool, rounded, nullptr);
     }
     try {
       // Counted first, because the heap may drop the GIL.
       pool.used_bytes += rounded;
       Rollback uncount([&] { pool.used_bytes -= rounded; });
-      const Address address = pool.heap->allocate({.nbytes = nbytes,
-                                                   .stream = {stream},
-                                                   .alignment = kLibraryAlignment,
-                                                   .library = Library::CuPy});
+      Request request{.nbytes = nbytes,
+                      .stream = {stream},
+                      .alignment = kLibraryAlignment,
+                      .effort = Effort::Wait,
+                      .library = Library::CuPy};
+      Address address = pool.heap->try_allocate(request);
+      if (address == 0) [[unlikely]] {
+        collect_garbage();
+        request.effort = Effort::Pressure;
+        address = pool.heap->allocate(request);
+      }
       uncount.dismiss();
       return address;
     } catch (const OutOfMemory& shortage) {
       refuse(pool, rounded, shortage.what());
     }
+  }
+
+  // CuPy does this before every refusal, even if the program has turned the collector off.
+  void collect_garbage() {
+    call_python([&] { cupy_.attr("collect_garbage")(); });
   }
 
   [[noreturn]] void refuse(const Pool& pool, std::size_t nbytes, const char* cause) {

@@ -25,61 +25,62 @@ listeners: list[Callable[[int, int], None]] = []
 
 # A streak of refusals is over after a pause this many times as long as its last full collection.
 _STREAK_OVER_COLLECTION = 20
-# After this many fruitless collections at one place in the program, no more are run there.
-_MOST_FRUITLESS = 8
+# Once errors in a row at one place have spent this long in vain, they collect only young objects.
+_MOST_WASTED_SECONDS = 0.05
 
 
 class _Collector:
     """Runs Python's collector before a refusal, unless errors in a row leave it nothing to find.
 
     A full collection takes over 100 ms once PyTorch is imported. A census of reference counts takes
-    a small part of that, and it changes when a cycle is dropped. So no collection is needed while
-    the census, at one place in the program, stays what it was after a fruitless one.
+    a part of that, and it changes when a cycle is dropped. So no collection is needed while the
+    census, at one place in the program, stays what it was after a fruitless one.
     """
 
     def __init__(self) -> None:
-        self.may_give_up = True  # Whether `_MOST_FRUITLESS` applies.
         self._streak_ends = 0.0
         # Both are keyed by the place in the program. They start again with each streak, and after
         # each collection that finds something.
-        self._fruitless: dict[int, int] = {}
+        self._wasted_seconds: dict[int, float] = {}
         self._clean_census: dict[int, int] = {}
 
-    def collect(self) -> None:
-        place = _place_in_program()
-        if time.monotonic() > self._streak_ends:
-            self._fruitless.clear()
+    def collect_if_worthwhile(self) -> None:
+        """Programs turn the collector off to keep finalizers from running, so it stays off."""
+        if gc.isenabled() and gc.get_threshold()[0] > 0:
+            self.collect(_MOST_WASTED_SECONDS)
+
+    def collect(self, most_wasted_seconds: float = float("inf")) -> None:
+        """By default this misses no garbage, since CuPy's programs count on its own collection."""
+        place, began = _place_in_program(), time.monotonic()
+        if began > self._streak_ends:
+            self._wasted_seconds.clear()
             self._clean_census.clear()
-        if place in self._fruitless:
-            if self._is_clean(place):
-                return
-            gc.collect(1)  # The cycles of the errors themselves are young, and cheap to find.
-            if self._has_given_up(place) or self._is_clean(place):
-                return
-        self._collect_all(place)
+        wasted = self._wasted_seconds.get(place)
+        if wasted is None:
+            self._wasted_seconds[place] = 0
+            self._collect_all(place)
+        elif wasted > most_wasted_seconds:
+            gc.collect(1)
+        elif self._is_clean_without_young(place) or not self._collect_all(place):
+            self._wasted_seconds[place] = wasted + time.monotonic() - began
 
-    def _has_given_up(self, place: int) -> bool:
-        return self.may_give_up and self._fruitless.get(place, 0) >= _MOST_FRUITLESS
+    def _is_clean_without_young(self, place: int) -> bool:
+        gc.collect(1)  # The cycles of the errors themselves are young, and cheap to find.
+        return place in self._clean_census and _core.take_census() == self._clean_census[place]
 
-    def _is_clean(self, place: int) -> bool:
-        clean = self._clean_census.get(place)
-        return clean is not None and _core.take_census() == clean
-
-    def _collect_all(self, place: int) -> None:
+    def _collect_all(self, place: int) -> bool:
+        """Return whether there may have been garbage."""
         began, collections = time.monotonic(), _full_collections()
         # The collector also returns zero when another collection is under way.
-        fruitless = gc.collect() == 0 and _full_collections() > collections
+        found = gc.collect() > 0 or _full_collections() == collections
         ended = time.monotonic()
         self._streak_ends = ended + _STREAK_OVER_COLLECTION * (ended - began)
-        if not fruitless:
-            self._fruitless = dict.fromkeys([*self._fruitless, place], 0)
+        if found:
+            self._wasted_seconds = dict.fromkeys(self._wasted_seconds, 0)
             self._clean_census.clear()
-            return
-        self._fruitless[place] = self._fruitless.get(place, 0) + 1
-        if self._has_given_up(place):
-            self._clean_census.pop(place, None)
         else:
             self._clean_census[place] = _core.take_census()
+        return found
 
 
 def _place_in_program() -> int:
@@ -96,7 +97,6 @@ def _full_collections() -> int:
 
 
 collector = _Collector()
-collect_garbage = collector.collect
 
 
 def _trim_pools(_key: int, _nbytes: int) -> None:
@@ -118,5 +118,5 @@ def _explain(*facts: Any) -> str:
 # The heap calls these in reverse order, and stops once the request fits.
 _core.add_pressure_callback(_tell_listeners)
 _core.add_pressure_callback(_trim_pools)
-_core.add_pressure_callback(lambda key, nbytes: collect_garbage())
+_core.add_pressure_callback(lambda key, nbytes: collector.collect_if_worthwhile())
 _core.set_shortage_explainer(_explain)

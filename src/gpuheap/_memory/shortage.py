@@ -52,15 +52,19 @@ def _shares_of_heap(stats: Stats, arena_bytes: int, idle_pool_bytes: int) -> dic
 
 
 def _shares_outside(device: _core.Driver, held: int, used: int) -> dict[str, int]:
-    others = _used_by_other_processes(device) if device.name == "cuda" else 0
+    others = _used_by_other_processes(device, used) if device.name == "cuda" else 0
     if others is None:
         return {f"{_REST} and {_OTHERS}, which cannot be told apart here": used - held}
     others = min(others, used - held)
     return {_REST: used - held - others, _OTHERS: others}
 
 
-def _used_by_other_processes(device: _core.Driver) -> int | None:
-    """Return None where the driver does not tell, as under MIG and in some containers."""
+@functools.lru_cache(maxsize=1)
+def _used_by_other_processes(device: _core.Driver, _used_by_all: int) -> int | None:
+    """Return None where the driver does not tell, as under MIG and in some containers.
+
+    Errors in a row ask only once, as long as the use of the device stays the same.
+    """
     if (nvml := _started_nvml()) is None:
         return None
     try:

@@ -65,6 +65,7 @@ class Hooks:
     pointer_type = memory.MemoryPointer
     error_type = memory.OutOfMemoryError
     count_devices = staticmethod(cupy.cuda.runtime.getDeviceCount)
+    collect_garbage = staticmethod(pressure.collector.collect)
     current_device = cupy.cuda.device.__pyx_capi__["get_device_id"]
     current_stream = backend_stream.__pyx_capi__["get_stream_ptr"]
 
@@ -75,8 +76,6 @@ class Hooks:
         """Return the heap and the limit of the current device, which is `device`."""
         heap = devices.open_heap(device)
         heap.on_pressure(lambda _: _drop_fft_plans(device))
-        # CuPy collects before every refusal, and its programs may count on that.
-        pressure.collector.may_give_up = False
         return heap, self._pool.get_limit()
 
     def malloc_natively(self, size: int) -> Any:
