@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 
@@ -11,7 +11,7 @@ from gpuheap import _core
 from gpuheap._memory import pressure
 from support import MiB
 from support.devices import in_thread
-from support.processes import eventually
+from support.processes import eventually, output_of
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -32,7 +32,7 @@ class CuPy:
             ctypes.c_ssize_t, lambda: self.stream.handle if self.stream else 0
         )
         self.allocator = _core.CuPyAllocator(self)
-        self.malloc = self.allocator.malloc
+        self.malloc = MethodType(self.allocator.malloc, self)
 
     def _export(self, result, function):
         self._functions.append(ctypes.PYFUNCTYPE(result, ctypes.c_int)(lambda _: function()))
@@ -77,6 +77,44 @@ def test_cupy_limit_counts_only_cupy_and_collects_cycles_first(heap):
         cupy.malloc(1)
     assert refusal.value.args == (512, kept.nbytes, 4 * MiB)
     assert heap.stats().live_bytes == others.nbytes + kept.nbytes
+
+
+def test_lowered_cupy_limit_leaves_the_cache_usable_until_a_request_misses_it(heap):
+    cupy = CuPy(heap)
+    cupy.malloc(8 * MiB)
+    cupy.allocator.set_limit(0, 4 * MiB)
+    with pytest.raises(CuPy.error_type) as refusal:
+        cupy.malloc(9 * MiB)
+    assert refusal.value.args == (9 * MiB, 8 * MiB, 4 * MiB)
+    cached = cupy.malloc(6 * MiB)
+    with pytest.raises(CuPy.error_type):
+        cupy.malloc(3 * MiB)
+    del cached
+    assert cupy.allocator.forget_frees(0, None)
+    with pytest.raises(CuPy.error_type):
+        cupy.malloc(6 * MiB)
+
+
+def test_cupy_has_blocks_to_free_only_for_a_stream_that_freed_some(heap):
+    cupy, unused = CuPy(heap), heap.stream()
+    cupy.stream = heap.stream()
+    cupy.malloc(8 * MiB)
+    streams = unused, cupy.stream, cupy.stream
+    assert [cupy.allocator.forget_frees(0, each.handle) for each in streams] == [False, True, False]
+    assert cupy.allocator.peak_bytes(0) == 0
+
+
+def test_cupys_pinned_memory_has_the_size_and_the_methods_of_its_own(checked_cuda):
+    program = """
+        import gpuheap
+        pool = gpuheap._core.CuPyPinnedAllocator(lambda memory, _: memory, MemoryError, print)
+        blocks = [pool.malloc(nbytes) for nbytes in (0, 1, 513, 5000)]
+        print([block.size for block in blocks], all(int(block) == block.ptr for block in blocks))
+        for block in blocks * 2:
+            block.free()
+        print(gpuheap.pinned_stats().live_bytes, {(block.ptr, block.size) for block in blocks})
+    """
+    assert output_of(program, **checked_cuda) == "[0, 512, 1024, 8192] True\n0 {(0, 0)}"
 
 
 def test_only_cupy_runs_a_collector_that_the_program_has_turned_off(device):

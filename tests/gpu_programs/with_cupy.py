@@ -62,6 +62,41 @@ def pool_limits():
     return [*seen, str(refusal(1 << 40)), kept.size]
 
 
+def pool_objects():
+    pool, pointer = cupy.get_default_memory_pool(), cupy.cuda.alloc(1000)
+    seen = [cupy.cuda.get_allocator().__self__ is pool, int(pointer.mem) == pointer.ptr]
+    pointer.mem.free(), pointer.mem.free()
+    seen += pool.used_bytes(), pointer.mem.ptr, pointer.mem.size, pointer.mem.identity
+    pinned = cupy.cuda.alloc_pinned_memory(5000)
+    seen += pinned.size(), len(np.frombuffer(pinned, "u1")), int(pinned.mem) == pinned.ptr
+    pinned.mem.free()
+    return [*seen, pinned.mem.ptr, pinned.mem.size]
+
+
+def limit_that_is_lowered_below_the_cache():
+    pool = cupy.get_default_memory_pool()
+    raw(64 * MiB)
+    pool.set_limit(size=16 * MiB)
+    seen = [refusal(48 * MiB), pool.total_bytes(), pool.free_bytes(), str(refusal(65 * MiB))]
+    pool.free_all_blocks()
+    return [*seen, pool.total_bytes(), str(refusal(48 * MiB))]
+
+
+def frees_the_blocks_of_one_stream():
+    """Only a stream that has free blocks makes CuPy wait for the device."""
+    pool = cupy.get_default_memory_pool()
+    busy, unused = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    with busy:
+        scratch = raw(64 * MiB)
+        stall(1)
+        del scratch
+    pool.free_all_blocks(unused)
+    seen = [busy.done, pool.total_bytes()]
+    busy.synchronize()
+    pool.free_all_blocks(busy)
+    return [*seen, pool.total_bytes()]
+
+
 def memory_hooks():
     events = []
 

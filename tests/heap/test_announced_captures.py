@@ -125,7 +125,9 @@ def test_block_that_was_live_when_a_node_was_set_stays_with_its_library(checked_
     assert output_of(program, **checked_cuda).split() == ["16", "0"]
 
 
-@pytest.mark.parametrize("begin", [THROUGH_BINDINGS, "cuda('cuStreamBeginCapture_v2', captured, 0)()"])
+@pytest.mark.parametrize(
+    "begin", [THROUGH_BINDINGS, "cuda('cuStreamBeginCapture_v2', captured, 0)()"]
+)
 def test_libraries_go_on_allocating_in_an_invalidated_capture(checked_cuda, begin):
     allocations = """
     driver.cuStreamSynchronize(captured)

@@ -1,5 +1,9 @@
 // CuPy's allocator. Its own `CFunctionAllocator` would name no stream, and take null for a block.
 
+#include <nanobind/stl/optional.h>
+
+#include <set>
+
 #include "base/error.hpp"
 #include "base/object_pool.hpp"
 #include "driver/known_captures.hpp"
@@ -43,10 +47,13 @@ struct Pool {
   Exported<std::intptr_t> current_stream;
   std::size_t limit = 0;  // Zero for none, as in CuPy.
   std::size_t used_bytes = 0;
+  std::size_t peak_bytes = 0;  // Since the cache was emptied. CuPy's pool would hold at least this.
+  std::set<StreamHandle> streams_with_frees{};
   ObjectPool<ArrayMemory> arrays{};
 
+  // CuPy's limit only stops its pool from growing, so a lower one leaves the cache usable.
   [[nodiscard]] bool has_room(std::size_t rounded) const {
-    return limit == 0 || used_bytes + rounded <= limit;
+    return limit == 0 || used_bytes + rounded <= std::max(limit, peak_bytes);
   }
 };
 
@@ -57,7 +64,10 @@ void release(PyObject* capsule) noexcept {
   auto& record = *static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
   const ArrayMemory memory = record;
   Pool& pool = *memory.pool;
-  ignoring_errors([&] { pool.arrays.destroy(record); });
+  ignoring_errors([&] {
+    pool.arrays.destroy(record);
+    pool.streams_with_frees.insert(memory.stream);
+  });
   Heap& heap = *pool.heap;
   StreamHandle current = kDefaultStream;
   ignoring_errors([&] {
@@ -95,6 +105,7 @@ class CuPyAllocator {
     const StreamHandle stream = current_stream_(device);
     const Address address = allocate(pool, nbytes, stream);
     const bool maybe_captured = pool.heap->driver().captures().following();
+    pool.peak_bytes = std::max(pool.peak_bytes, pool.used_bytes);
     ArrayMemory& memory = pool.arrays.create();
     memory = {&pool, address, round_up(nbytes, kLibraryAlignment),
               maybe_captured ? kDefaultStream : stream};
@@ -106,6 +117,15 @@ class CuPyAllocator {
   }
 
   void watch() { watched_ = true; }
+
+  // Returns whether CuPy's pool could have had anything to free. No stream stands for them all.
+  bool forget_frees(int device, std::optional<StreamHandle> stream) {
+    Pool& pool = pool_of(device);
+    if (stream && pool.streams_with_frees.erase(*stream) == 0) return false;
+    if (!stream) pool.streams_with_frees.clear();
+    if (pool.streams_with_frees.empty()) pool.peak_bytes = pool.used_bytes;
+    return true;
+  }
 
   Pool& pool_of(int device) {
     if (static_cast<std::size_t>(device) >= pools_.size() || pools_[device] == nullptr)
@@ -129,7 +149,10 @@ class CuPyAllocator {
     if (nbytes > kUnlimited) refuse(pool, nbytes, "That is too large for any device.");
     const std::size_t rounded = round_up(nbytes, kLibraryAlignment);
     if (!pool.has_room(rounded)) [[unlikely]] {
-      collect_garbage();
+      if (rounded <= pool.limit) {
+        collect_garbage();
+        pool.peak_bytes = pool.used_bytes;
+      }
       if (!pool.has_room(rounded)) refuse(pool, rounded, nullptr);
     }
     try {
@@ -150,6 +173,7 @@ class CuPyAllocator {
       uncount.dismiss();
       return address;
     } catch (const OutOfMemory& shortage) {
+      pool.peak_bytes = pool.used_bytes;
       refuse(pool, rounded, shortage.what());
     }
   }
@@ -160,7 +184,7 @@ class CuPyAllocator {
   }
 
   [[noreturn]] void refuse(const Pool& pool, std::size_t nbytes, const char* cause) {
-    const nb::object error = cupy_.attr("error_type")(nbytes, pool.used_bytes, pool.limit);
+    const nb::object error = cupy_.attr("error_type")(nbytes, pool.peak_bytes, pool.limit);
     if (cause != nullptr) error.attr("add_note")(std::string("gpuheap: ").append(cause).c_str());
     raise_exception(error);
   }
@@ -181,7 +205,12 @@ void bind_cupy(nb::module_& module) {
   using Self = CuPyAllocator&;
   nb::class_<CuPyAllocator>(module, "CuPyAllocator")
       .def(nb::init<nb::handle>())
-      .def("malloc", &CuPyAllocator::malloc, "size"_a)
+      .def(
+          "malloc",
+          [](Self self, nb::handle /*pool*/, std::size_t size) { return self.malloc(size); },
+          "pool"_a, "size"_a)
+      .def("forget_frees", &CuPyAllocator::forget_frees, "device"_a, "stream"_a.none())
+      .def("peak_bytes", [](Self self, int device) { return self.pool_of(device).peak_bytes; })
       .def("malloc_unwatched", &CuPyAllocator::malloc_unwatched)
       .def("watch", &CuPyAllocator::watch)
       .def("used_bytes", [](Self self, int device) { return self.pool_of(device).used_bytes; })

@@ -1,5 +1,6 @@
 """CuPy's default memory pool, with the heap behind it."""
 
+from types import MethodType
 from typing import Any
 
 import cupy
@@ -23,18 +24,19 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._allocator = _core.CuPyAllocator(Hooks(self))
-        self.malloc = self._allocator.malloc  # A method here would run Python on every allocation.
+        # An ordinary method would run Python on every allocation.
+        self.malloc = MethodType(self._allocator.malloc, self)
         memory_hooks.when_first_used(self._allocator.watch)
 
     def used_bytes(self) -> int:
         return self._allocator.used_bytes(_current_device()) + int(super().used_bytes())
 
     def free_bytes(self) -> int:
-        """Return what the heap holds idle, as far as CuPy's limit lets it have that."""
-        idle = _core.LibraryHeap(devices.open_heap(_current_device()), "cupy").idle_bytes()
-        idle += int(super().free_bytes())
-        limit = self.get_limit()
-        return max(min(idle, limit - self.used_bytes()), 0) if limit else idle
+        """Return what CuPy has freed, as far as the heap still holds that much idle."""
+        device = _current_device()
+        freed = self._allocator.peak_bytes(device) - self._allocator.used_bytes(device)
+        idle = _core.LibraryHeap(devices.open_heap(device), "cupy").idle_bytes()
+        return max(min(freed, idle), 0) + int(super().free_bytes())
 
     def total_bytes(self) -> int:
         return self.used_bytes() + self.free_bytes()
@@ -44,24 +46,35 @@ class HeapPool(memory.MemoryPool):  # type: ignore[misc]
         return int(self.free_bytes() > 0)
 
     def free_all_blocks(self, stream: Any = None) -> None:
-        heap = devices.open_heap(_current_device())
+        heap = devices.open_heap(device := _current_device())
         own_pool.free_all_blocks(self, heap, stream)
-        if stream is None:
-            _core.LibraryHeap(heap, "cupy").empty_cache()
-        else:
+        if not self._allocator.forget_frees(device, None if stream is None else stream.ptr):
+            return  # CuPy waits for the device only if it has something to free.
+        if stream is not None and drivers.open_device("cuda", device).has_graphs():
             # Unlike `empty_cache`, this keeps the memory that graphs may still use, as CuPy would
             # for the other streams.
             heap.trim()
+        else:
+            _core.LibraryHeap(heap, "cupy").empty_cache()
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size, fraction)
         self._allocator.set_limit(_current_device(), self.get_limit())
 
 
+class PooledMemory(memory.UnownedMemory):  # type: ignore[misc]
+    """An array's memory. CuPy's class of this name cannot be made outside its own pool."""
+
+    identity = "Memory"
+
+    def free(self) -> None:
+        super().__init__(0, self.size, None, self.device_id)  # This drops the block's owner.
+
+
 class Hooks:
     """What cpp/frontends/python/cupy.cpp needs of CuPy."""
 
-    memory_type = memory.UnownedMemory
+    memory_type = PooledMemory
     pointer_type = memory.MemoryPointer
     error_type = memory.OutOfMemoryError
     count_devices = staticmethod(cupy.cuda.runtime.getDeviceCount)

@@ -49,10 +49,12 @@ class _HookedMemory(memory.BaseMemory):  # type: ignore[misc]
         self.ptr, self.size, self.device_id = block.ptr, block.size, block.device_id
         self._block = block
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    def free(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if exiting() or not self.ptr:
             return
         block = {"device_id": self.device_id, "mem_size": self.size, "mem_ptr": self.ptr}
         _tell("free_preprocess", **block, pmem_id=id(self))
-        del self._block
+        self.ptr, self._block = 0, None
         _tell("free_postprocess", **block, pmem_id=id(self))
+
+    __del__ = free

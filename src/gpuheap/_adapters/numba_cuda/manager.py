@@ -42,7 +42,9 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     @functools.cached_property
     def _batches(self) -> FreeBatches:
         self.initialize()
-        return FreeBatches(self.deallocations, driver.config, self._blocks, self._heap, self._device)
+        return FreeBatches(
+            self.deallocations, driver.config, self._blocks, self._heap, self._device
+        )
 
     def initialize(self) -> None:
         if not self.deallocations.memory_capacity:
