@@ -30,6 +30,7 @@ pytestmark = pytest.mark.gpu
         "pinned.growing_pinned_batches",
         "pinned.direct_reads_into_pinned_memory",
         "limits.sleeping_pool",
+        "limits.reserve_beside_cupy",
         "limits.collector_that_is_turned_off",
         "limits.fraction_beside_cupy",
     ],

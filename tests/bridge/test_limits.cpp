@@ -96,6 +96,8 @@ HEAP_TEST("other libraries' blocks count in neither the statistics nor the memor
   REQUIRE(gpuheapAlloc(&foreign, 192 * MiB) == GPUHEAP_SUCCESS);
   const DataPtr tensor = allocate(192 * MiB);
   CHECK(allocated_bytes() == 192 * MiB);
+  CHECK(reserved_bytes() >= 192 * MiB);
+  CHECK(stats().reserved_bytes[0].peak <= 208 * MiB);
   CHECK(gpuheapFree(foreign) == GPUHEAP_SUCCESS);
 }
 

@@ -52,6 +52,13 @@ def fraction_beside_cupy():
     return wrong + (out_of_memory(lambda: raw(600 << 20)) is None)
 
 
+def reserve_beside_cupy():
+    """Programs take what is reserved and not allocated for room that PyTorch can use."""
+    _array, tensor = cupy.empty(1 << 30, "uint8"), raw(100 << 20)
+    figures = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
+    return sum(not 0 <= reserved - tensor.nbytes <= 32 << 20 for reserved in figures)
+
+
 def collector_that_is_turned_off():
     """A shortage of PyTorch's leaves garbage alone, and one of CuPy's collects it."""
     gc.disable()

@@ -147,8 +147,8 @@ class Bridge final : public Forwarder {
   void emptyCache(MempoolId_t pool) override {
     native_.emptyCache(pool);
     for (Device* each : devices_.all()) {
-      each->count_native();
       if (pool == kNoPool) each->heap.empty_cache(/*last_resort=*/false);
+      each->count_native();
     }
   }
 
@@ -172,6 +172,7 @@ class Bridge final : public Forwarder {
 
   void resetPeakStats(DeviceIndex index) override {
     native_.resetPeakStats(index);
+    device(index).count_native();
     device(index).statistics.reset_peaks();
   }
 

@@ -61,6 +61,7 @@ class Device {
       ptr = heap.allocate(request);
       // The native allocator tries the `use_on_oom` pools, tells the observers, and then raises.
       if (ptr == nullptr) return allocate_natively(nbytes, stream);
+      count_reserved();
     }
     if (history.is_active()) history.allocated(ptr, nbytes, stream.handle);
     report(ptr, nbytes, true);
@@ -98,6 +99,7 @@ class Device {
                                 static_cast<size_t>(now.allocation[0].current), native_held_,
                                 native_allocations_};
     check(gpuheapAdapterSetOutsideUse(heap.get(), &use));
+    count_reserved();
     statistics.native_changed(now);
   }
 
@@ -221,6 +223,8 @@ class Device {
       throw;
     }
   }
+
+  void count_reserved() { statistics.count_reserved(heap.state().other_libraries_bytes); }
 
   [[nodiscard]] double total_bytes() const { return static_cast<double>(total_bytes_); }
 

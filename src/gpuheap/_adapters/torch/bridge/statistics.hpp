@@ -31,8 +31,23 @@ class Statistics {
   void held_changed(const gpuheapAdapterRegion& memory, bool taken) {
     const std::lock_guard guard(mutex_);
     change(&DeviceStats::segment, memory.small != 0, taken, 1);
-    change(&DeviceStats::reserved_bytes, memory.small != 0, taken, memory.size);
+    (memory.small != 0 ? held_small_ : held_large_) += taken ? memory.size : -memory.size;
     ++(taken ? heap_.num_device_alloc : heap_.num_device_free);
+  }
+
+  // What the heap holds for other libraries is not PyTorch's reserve. The heap does not say in
+  // which pool that lies, so it is taken from the large one first.
+  void count_reserved(size_t other_libraries_bytes) {
+    const std::lock_guard guard(mutex_);
+    size_t others = other_libraries_bytes;
+    for (const auto& [pool, held] : {std::pair(kLarge, held_large_), {kSmall, held_small_}}) {
+      const size_t own = std::min<size_t>(heap_.allocated_bytes[pool].current, held);
+      const size_t reserved = held - std::min(others, held - own);
+      const size_t before = heap_.reserved_bytes[pool].current;
+      others -= held - reserved;
+      change(&DeviceStats::reserved_bytes, pool == kSmall, reserved > before,
+             std::max(reserved, before) - std::min(reserved, before));
+    }
   }
 
   void native_changed(const DeviceStats& native) {
@@ -52,6 +67,11 @@ class Statistics {
       sum.freed += ours.freed;
       sum.peak = ours.peak;
     });
+    // A tensor may have come and gone in memory that another library had freed.
+    for (const size_t pool : {kAll, kSmall, kLarge}) {
+      int64_t& peak = joint.reserved_bytes[pool].peak;
+      peak = std::max(peak, joint.allocated_bytes[pool].peak);
+    }
     joint.num_device_alloc += heap_.num_device_alloc;
     joint.num_device_free += heap_.num_device_free;
     return joint;
@@ -121,6 +141,8 @@ class Statistics {
   std::mutex mutex_;  // The heap's callbacks take it, so nothing is called under it.
   DeviceStats heap_;
   DeviceStats native_;
+  size_t held_small_ = 0;
+  size_t held_large_ = 0;
 };
 
 }  // namespace gpuheap::bridge
