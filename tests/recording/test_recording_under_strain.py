@@ -46,7 +46,7 @@ def limited(kind, most):
 
 
 @pytest.fixture
-def on_small_disk():
+def on_small_disk(clean_slate):
     """Run a shell command that has a file system of its own in the folder `small`."""
 
     def run(size, command):
