@@ -8,7 +8,7 @@ from support.processes import output_of
 
 # Only the simulator can tell when a queue is full.
 PRELUDE = """
-    import ctypes, faulthandler, threading
+    import ctypes, faulthandler
     import gpuheap
     from gpuheap import _core
     from support import MiB
@@ -84,15 +84,12 @@ def test_dropping_a_stream_does_not_wait_for_its_full_queue(simulator):
 
 def test_growth_lets_other_threads_run_python(simulator):
     program = """
-        import sys
-        sys.setswitchinterval(1000)  # From here on, only a call that drops the GIL lets them run.
-        begun, turns = threading.Event(), []
-        watcher = threading.Thread(target=lambda: (begun.wait(), turns.append(len(blocks))))
-        blocks = []
-        watcher.start()
-        begun.set()
-        while not turns and len(blocks) < 1000:
-            blocks.append(cupy.allocate(2 * MiB, 0))
-        print(bool(turns))
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.simulatedHoldNewPages(True)
+        growing = in_thread(lambda: cupy.allocate(2 * MiB, 0))
+        driver.simulatedWaitForHeldPage()  # To return from this call, this thread needs the GIL.
+        print(growing.done())
+        driver.simulatedHoldNewPages(False)
+        print(growing.result() != 0)
     """
-    assert run(simulator, program) == "True"
+    assert run(simulator, program).split() == ["False", "True"]

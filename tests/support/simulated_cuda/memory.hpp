@@ -16,6 +16,8 @@ inline constexpr std::size_t kGranule = 2 << 20;
 
 inline const int page_file = memfd_create("simulated-cuda", MFD_CLOEXEC);
 inline std::size_t used_bytes = 0;
+inline bool holding_new_pages = false;
+inline bool a_new_page_was_held = false;
 
 struct Page {
   off_t offset;
@@ -121,6 +123,11 @@ inline std::shared_ptr<Page>* page_of(CUmemGenericAllocationHandle handle) {
 }
 
 inline void answer(const cuMemCreate_params& p) {
+  if (holding_new_pages) {
+    a_new_page_was_held = true;
+    progress.notify_all();
+    progress.wait(mutex, [] { return !holding_new_pages; });
+  }
   require_no_fault();
   const off_t end = lseek(page_file, 0, SEEK_END);
   require(used_bytes + p.size <= kTotalBytes && ftruncate(page_file, end + p.size) == 0,
@@ -167,6 +174,19 @@ inline void answer(const cuPointerGetAttributes_params& p) {
 }
 
 }  // namespace simulated
+
+// While `hold` is true, `cuMemCreate` does not return.
+extern "C" void simulatedHoldNewPages(bool hold) {
+  const std::lock_guard guard(simulated::mutex);
+  simulated::holding_new_pages = hold;
+  simulated::progress.notify_all();
+}
+
+// A latch for tests: it opens once some call has been held so.
+extern "C" void simulatedWaitForHeldPage() {
+  const std::lock_guard guard(simulated::mutex);
+  simulated::progress.wait(simulated::mutex, [] { return simulated::a_new_page_was_held; });
+}
 
 // Whether a kernel on the device may use the mapped page at this address.
 extern "C" int simulatedMayUse(int device, CUdeviceptr address) {
