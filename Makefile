@@ -33,8 +33,10 @@ demo: .venv/installed
 	$(BIN)/gpuheap check --driver host --html build/demo.html examples/three_mistakes.py; [ $$? = 1 ]
 	@echo "The overrun, the leak and the needless copy are also on the page build/demo.html"
 
+# The tests start Python very often, and under PYTHONDONTWRITEBYTECODE each start would compile anew.
 test: .venv/installed
-	$(BIN)/pytest -n auto -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
+	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/pytest -n auto --dist worksteal -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
 
 # Needs doctest's header: `apt-get install doctest-dev`.
 test-cpp: .venv/installed

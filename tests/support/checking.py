@@ -2,14 +2,13 @@
 
 import json
 import re
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from support.processes import environment
+from support.warm_start import run_warm
 
 
 class Checked(NamedTuple):
@@ -31,10 +30,7 @@ class Checked(NamedTuple):
 def check(*words, **variables):
     with TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        command = [sys.executable, "-m", "gpuheap", "check", "--json", result, *words]
-        ran = subprocess.run(
-            command, env=environment(**variables), capture_output=True, text=True, timeout=200
-        )
+        ran = run_warm(["check", "--json", result, *words], environment(**variables))
         assert result.exists() and result.stat().st_size, ran.stderr  # noqa: PT018
         return Checked(ran.returncode, ran.stdout, ran.stderr, json.loads(result.read_text()))
 

@@ -9,6 +9,8 @@ from textwrap import dedent
 
 import pytest
 
+from support.warm_start import run_warm
+
 GPUHEAP = [sys.executable, "-m", "gpuheap"]
 
 
@@ -42,7 +44,12 @@ def write(clean_slate, tmp_path):
 
 @pytest.fixture
 def gpuheap(clean_slate):
-    return lambda *words, **options: _finish([*GPUHEAP, *words], **options)
+    """Run the command. With options for `subprocess.run`, it starts in a new interpreter."""
+
+    def gpuheap(*words, **options):
+        return _finish([*GPUHEAP, *words], **options) if options else run_warm(words, os.environ)
+
+    return gpuheap
 
 
 @pytest.fixture
