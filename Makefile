@@ -99,7 +99,7 @@ lint: .venv/installed .venv/linters
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	find cpp -name '*.cpp' | xargs -P $$(nproc) -n 4 $(BIN)/clang-tidy --quiet -p build/editable
+	$(BIN)/python tools/tidy.py build/editable
 
 format: .venv/linters
 	$(BIN)/ruff format .

@@ -17,6 +17,8 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tidy import is_tidy
+
 from gpuheap import _core
 from gpuheap._adapters.torch import build, interface
 from support.compilers import compile_object
@@ -105,9 +107,7 @@ def build_tests(release: str, root: Path) -> build.PyTorch:
 
 
 def lint(source: Path, torch: build.PyTorch) -> bool:
-    tidy = Path(sys.executable).with_name("clang-tidy")
-    command = [tidy, "--quiet", source, "--", *build.compile_flags(torch)]
-    return subprocess.run(command).returncode == 0
+    return is_tidy(source, build.compile_flags(torch))
 
 
 def main(root: Path, releases: list[str]) -> None:
