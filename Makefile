@@ -20,8 +20,13 @@ GPU_TEST_PROCESSES ?= 8
 SOAK_OPERATIONS ?= 100000000
 GPU_SOAK_OPERATIONS ?= 15000000
 DIFFERENTIAL_FLAGS ?=
+PYTHON_SPEC ?= python
+STACK_TESTS := tests/recording/test_recording.py tests/recording/test_leak_check.py
 
-.PHONY: test-install test-torchrun test-numpy-suite test-gpu-suites soak soak-gpu
+# The builds that these recipes start choose their own number of jobs.
+unexport MAKEFLAGS
+
+.PHONY: test-newest-python test-install test-torchrun test-numpy-suite test-gpu-suites soak soak-gpu
 .PHONY: test-differential test-differential-gpu
 .PHONY: demo test test-cpp test-bridge test-bridge-gpu test-gpu bench lint format clean
 
@@ -39,7 +44,7 @@ test: .venv/installed
 	$(BIN)/pytest -n auto --dist worksteal -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
 
 # Needs doctest's header: `apt-get install doctest-dev`.
-test-cpp: .venv/installed
+test-cpp: .venv/tools
 	for sanitizers in address,undefined thread; do \
 	  folder=build/tests-$${sanitizers%,*} && \
 	  PATH=$(BIN):$$PATH cmake -S . -B $$folder -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
@@ -75,8 +80,18 @@ test-numpy-suite: .venv/installed
 	$(BIN)/python -m tools.library_suites --logs build/suites $(SUITE_FLAGS) numpy
 
 test-torchrun: .venv/installed build/torchrun/installed
-	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/python -c 'import torch'
+	PYTHONPATH=$(CURDIR)/build/torchrun PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import torch.distributed.run'
 	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/pytest tests/launching/test_run_processes.py -k torchrun
+
+# The stack reader depends on the interpreter's internals, which change with each release of Python.
+# Needs micromamba. PYTHON_SPEC=python=3.13 tests that release in place of the newest.
+test-newest-python: .venv/tools
+	rm -rf build/conda build/conda-build
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/conda --override-channels \
+	  --channel conda-forge $(PYTHON_SPEC) pip
+	PATH=$(BIN):$$PATH build/conda/bin/python -m pip install --quiet --no-compile \
+	  --root-user-action ignore -Cbuild-dir=build/conda-build . pytest pytest-timeout
+	PYTHONDONTWRITEBYTECODE= build/conda/bin/python -m pytest -m 'not gpu' $(STACK_TESTS)
 
 test-differential: .venv/installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m differential host $(DIFFERENTIAL_FLAGS)
