@@ -62,9 +62,17 @@ def test_each_block_is_allocated_on_its_own_stream():
     assert len({default, first, second}) == 3
 
 
-def test_overlapping_blocks_are_caught():
-    with pytest.raises(gpuheap.Error, match=r"line 3 .* overlaps the live block at 0x1000"):
-        replay([alloc(0, 257), alloc(1, 8)], ScriptedHeap([0x1000, 0x1100]))
+@pytest.mark.parametrize(("start", "end"), [(100, 200), (1, 101), (199, 300), (120, 130), (1, 300)])
+def test_overlapping_blocks_are_caught(start, end):
+    with pytest.raises(gpuheap.Error, match=r"line 3 .* overlaps the live block at 0x64\."):
+        replay([alloc(0, 100), alloc(1, end - start)], ScriptedHeap([100, start]))
+
+
+def test_blocks_may_touch_and_take_the_addresses_of_freed_ones():
+    heap = ScriptedHeap([200, 100, 300, 200, 250])
+    events = [alloc(0, 100), alloc(1, 100), alloc(2, 100), free(0, 100), alloc(3, 100), alloc(4, 0)]
+    replay(events, heap)
+    assert heap.validated_at == [5]
 
 
 def test_validation_is_regular_but_its_cost_stays_linear():

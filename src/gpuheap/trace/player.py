@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuheap.errors import Error, OutOfMemoryError
 from gpuheap.trace.events import DEFAULT_STREAM, Event
-from gpuheap.trace.ranges import DisjointRanges
 
 if TYPE_CHECKING:
     from gpuheap import Buffer, Heap, Stream
@@ -20,56 +19,50 @@ def replay(events: Iterable[Event], heap: Heap) -> None:
 
     Raises OutOfMemoryError if a block does not fit, and Error if live blocks overlap.
     """
-    player = _Player(heap)
+    from sortedcontainers import SortedDict  # It is imported late, since only a replay needs it.
+
+    live: dict[int, Buffer] = {}
+    ends_by_start = SortedDict()
+    streams: dict[int, Stream | None] = {DEFAULT_STREAM: None}
     next_validation = _FEWEST_EVENTS_BETWEEN_VALIDATIONS
     try:
         for played, event in enumerate(events):
             if event.op == "alloc":
-                player.allocate(event)
+                if event.stream not in streams:
+                    streams[event.stream] = heap.stream()
+                buffer = live[event.block] = _allocate(event, heap, streams[event.stream])
+                if event.nbytes:
+                    _claim_addresses(event, buffer.ptr, ends_by_start)
             else:
-                player.free(event)
+                buffer = live.pop(event.block)
+                if event.nbytes:
+                    del ends_by_start[buffer.ptr]
+                buffer.free()
             # Stitched blocks are aliases, so only the heap can tell whether two addresses share
             # memory. Validating visits every live block, so as many events pass before the next.
             if played == next_validation:
                 heap.validate()
-                next_validation += max(len(player.live), _FEWEST_EVENTS_BETWEEN_VALIDATIONS)
+                next_validation += max(len(live), _FEWEST_EVENTS_BETWEEN_VALIDATIONS)
         heap.validate()
     finally:
-        player.free_all()
+        for buffer in reversed(live.values()):
+            buffer.free()
 
 
-class _Player:
-    def __init__(self, heap: Heap) -> None:
-        self.live: dict[int, Buffer] = {}
-        self._heap = heap
-        self._streams: dict[int, Stream | None] = {DEFAULT_STREAM: None}
-        self._addresses = DisjointRanges()
+def _allocate(event: Event, heap: Heap, stream: Stream | None) -> Buffer:
+    try:
+        return heap.alloc(event.nbytes, stream=stream)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"The trace does not fit at line {event.line}. {error}") from None
 
-    def allocate(self, event: Event) -> None:
-        if event.stream not in self._streams:
-            self._streams[event.stream] = self._heap.stream()
-        try:
-            buffer = self._heap.alloc(event.nbytes, stream=self._streams[event.stream])
-        except OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"The trace does not fit at line {event.line}. {error}"
-            ) from None
-        self.live[event.block] = buffer
-        if event.nbytes == 0:
-            return
-        overlapped = self._addresses.add(buffer.ptr, buffer.ptr + event.nbytes)
-        if overlapped is not None:
-            raise Error(
-                f"The block of line {event.line} ({event.nbytes} bytes at {buffer.ptr:#x}) "
-                f"overlaps the live block at {overlapped:#x}. This is a fault in gpuheap."
-            )
 
-    def free(self, event: Event) -> None:
-        buffer = self.live.pop(event.block)
-        if event.nbytes:
-            self._addresses.remove(buffer.ptr)
-        buffer.free()
-
-    def free_all(self) -> None:
-        while self.live:
-            self.live.popitem()[1].free()
+def _claim_addresses(event: Event, start: int, ends_by_start: Any) -> None:
+    end = start + event.nbytes
+    # Live blocks are disjoint, so of those that start before `end`, the last reaches furthest.
+    other = next(ends_by_start.irange(maximum=end - 1, reverse=True), None)
+    if other is not None and ends_by_start[other] > start:
+        raise Error(
+            f"The block of line {event.line} ({event.nbytes} bytes at {start:#x}) "
+            f"overlaps the live block at {other:#x}. This is a fault in gpuheap."
+        )
+    ends_by_start[start] = end
