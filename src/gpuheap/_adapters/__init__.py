@@ -1,9 +1,11 @@
 """Puts each GPU library on the heap, with an adapter that loads once the library is imported."""
 
+import atexit
 import functools
 import importlib
 import sys
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuheap._adapters import captures, nccl
@@ -60,8 +62,13 @@ def warn_installed_after(event: str) -> None:
     warn(f"gpuheap was installed after {event} Call gpuheap.install() first, or use `gpuheap run`.")
 
 
-def warn_replaced(library: str) -> None:
-    warn_at_exit(f"The program gave {library} another allocator in place of gpuheap.")
+def warn_if_replaced(library: str, is_ours: Callable[[], bool]) -> None:
+    """Ask at exit whether the library still has the allocator that gpuheap gave it."""
+
+    @atexit.register
+    def report() -> None:
+        if not is_ours():
+            warn_at_exit(f"The program gave {library} another allocator in place of gpuheap.")
 
 
 def warn_at_exit(message: str) -> None:

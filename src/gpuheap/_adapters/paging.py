@@ -15,6 +15,7 @@ from gpuheap.errors import Error
 # PyTorch tells its bridge of peer access and of copies, so it does not set this. A job of PyTorch
 # alone is therefore spared the slower mapping of pages that all GPUs can use.
 _peers_expected = False
+_warn_once = functools.cache(_adapters.warn)
 
 
 def expect_peers() -> None:
@@ -71,11 +72,6 @@ def _take_plain_segments(reason: str) -> None:
         ) from None
     settings.choose(plain)
     _adapters.warn(f"gpuheap uses plain segments, as with --no-stitch. {reason}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    _adapters.warn(message)
 
 
 heaps.before_gpu_heap.append(choose)

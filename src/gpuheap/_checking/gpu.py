@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuheap import _adapters, _core
-from gpuheap._adapters.import_hook import after_import
+from gpuheap._adapters.import_hook import once_imported
 from gpuheap.errors import Error
 
 SOURCE = b"#include <gpuheap/detail/sweep.cuh>\n"
@@ -64,10 +64,8 @@ def _begin_watching() -> None:
     os.register_at_fork(after_in_child=_leave_cupti_to_parent)
     if problem := _try_watching():
         _note_gap(f"Launches could not be watched, so {_UNSEEN} {problem}")
-    elif _PROFILER in sys.modules:
-        _give_way_to_profiler()
     else:
-        after_import(_PROFILER, _give_way_to_profiler)
+        once_imported(_PROFILER, _give_way_to_profiler)
 
 
 def _try_watching() -> Error | None:

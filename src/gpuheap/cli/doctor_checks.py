@@ -127,10 +127,7 @@ def check_pytorch() -> Check:
     # Imported here so that the other commands do not load the bridge's machinery.
     from gpuheap._adapters.torch import diagnose
 
-    works, message = diagnose()
-    if works is None:
-        return Check("PyTorch", "note", message)
-    return Check("PyTorch", "ok" if works else "problem", message)
+    return Check("PyTorch", *diagnose())
 
 
 def check_other_libraries() -> Iterator[Check]:

@@ -1,6 +1,5 @@
 """CuPy on the heap."""
 
-import atexit
 import functools
 
 import cupy
@@ -33,7 +32,7 @@ def attach() -> None:
     _take_over(earlier, pool)
     cupy._default_memory_pool = pool
     cupy.cuda.set_allocator(pool.malloc)
-    atexit.register(_report_replacement, pool.malloc)
+    _adapters.warn_if_replaced("CuPy", lambda: cupy.cuda.get_allocator() == pool.malloc)
 
     cupy.get_default_pinned_memory_pool().free_all_blocks()
     cupy._default_pinned_memory_pool = pinned = PinnedHeapPool()
@@ -52,8 +51,3 @@ def _take_over(earlier: cupy.cuda.MemoryPool, pool: cupy.cuda.MemoryPool) -> Non
                     "CuPy had allocated on the GPU. Those arrays stay in CuPy's own pool, and only "
                     "later ones use the heap."
                 )
-
-
-def _report_replacement(ours: object) -> None:
-    if cupy.cuda.get_allocator() != ours:
-        _adapters.warn_replaced("CuPy")

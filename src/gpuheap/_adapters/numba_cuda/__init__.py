@@ -1,6 +1,5 @@
 """Numba's CUDA target on the heap."""
 
-import atexit
 import functools
 
 from numba import cuda
@@ -34,8 +33,4 @@ def attach() -> None:
     for device in driver.driver.list_devices():
         if device.primary_context is not None:
             manager.take_over(device.primary_context)
-
-    @atexit.register
-    def report_replacement() -> None:
-        if driver._memory_manager is not manager.HeapManager:
-            _adapters.warn_replaced("Numba")
+    _adapters.warn_if_replaced("Numba", lambda: driver._memory_manager is manager.HeapManager)

@@ -1,12 +1,11 @@
 """PyTorch on the heap."""
 
-import atexit
+import contextlib
 import ctypes
-import functools
 import importlib.util
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Literal
 
 from gpuheap import _adapters
 from gpuheap._adapters import captures, paging
@@ -41,10 +40,10 @@ def attach() -> None:
 
     if not observing:
         sharing.enable()
-        graph = torch.cuda.CUDAGraph
-        graph.capture_begin = _cleaning_up_failure(graph.capture_begin, bridge)
-        graph.capture_end = _cleaning_up_failure(graph.capture_end, bridge)
-    atexit.register(_report_replacement, bridge)
+        graph, cleaning_up = torch.cuda.CUDAGraph, _cleaning_up_failure(bridge)
+        graph.capture_begin = cleaning_up(graph.capture_begin)
+        graph.capture_end = cleaning_up(graph.capture_end)
+    _adapters.warn_if_replaced("PyTorch", bridge.gpuheap_bridge_is_current)
     if torch.cuda.is_initialized() and any(
         map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))
     ):
@@ -54,19 +53,19 @@ def attach() -> None:
         )
 
 
-def diagnose() -> tuple[bool | None, str]:
-    """Say whether PyTorch can use the heap (None if the question does not arise), and why."""
+def diagnose() -> tuple[Literal["ok", "note", "problem"], str]:
+    """Say whether PyTorch can use the heap ("note" if the question does not arise), and why."""
     if importlib.util.find_spec("torch") is None:
-        return None, "PyTorch is not installed."
+        return "note", "PyTorch is not installed."
     try:
         import torch
 
         if (reason := _nothing_to_hook()) is not None:
-            return None, reason
+            return "note", reason
         _load_bridge()
     except (Error, ImportError, OSError) as error:
-        return False, str(error)
-    return True, f"The bridge for PyTorch {torch.__version__} is built and loads."
+        return "problem", str(error)
+    return "ok", f"The bridge for PyTorch {torch.__version__} is built and loads."
 
 
 def _nothing_to_hook() -> str | None:
@@ -132,20 +131,16 @@ def _check_configuration() -> None:
         )
 
 
-def _cleaning_up_failure(method: Callable[..., Any], bridge: ctypes.CDLL) -> Callable[..., Any]:
+@contextlib.contextmanager
+def _cleaning_up_failure(bridge: ctypes.CDLL) -> Iterator[None]:
     """PyTorch tells its allocator when a capture ends, but not when one fails."""
-
-    @functools.wraps(method)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        try:
-            return method(*arguments, **options)
-        except BaseException:
-            bridge.gpuheap_bridge_drop_failed_captures()
-            raise
-        finally:
-            captures.run_postponed()
-
-    return wrapper
+    try:
+        yield
+    except BaseException:
+        bridge.gpuheap_bridge_drop_failed_captures()
+        raise
+    finally:
+        captures.run_postponed()
 
 
 def _tunes_pinned_memory() -> bool:
@@ -155,8 +150,3 @@ def _tunes_pinned_memory() -> bool:
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
-
-
-def _report_replacement(bridge: ctypes.CDLL) -> None:
-    if not bridge.gpuheap_bridge_is_current():
-        _adapters.warn_replaced("PyTorch")
