@@ -66,8 +66,9 @@ else:
             raise AttributeError(f"module 'gpuheap' has no attribute {name!r}")
         from gpuheap import _api
 
-        for each in _api.__all__:
-            globals().setdefault(each, getattr(_api, each))
+        for each, value in vars(_api).items():
+            if not each.startswith("_"):
+                globals().setdefault(each, value)
         # While a module has this function, Python looks up all of its names the slow way.
         globals().pop("__getattr__", None)
         return globals()[name]

@@ -25,7 +25,7 @@ from gpuheap._base.sizes import format_size
 from gpuheap._base.text import counted
 from gpuheap.trace.events import TraceError
 from gpuheap.trace.recording import MOST_ROWS, UNKNOWN_OP, Recording, ops_of
-from gpuheap.trace.schema import COLUMNS, Op
+from gpuheap.trace.schema import COLUMNS, Op, numbers_of
 
 MOST_STACKS = 5_000_000
 DEEPEST_STACK = 1000  # Python's own default. A report's work for a stack grows with its depth.
@@ -102,7 +102,7 @@ class _Loader:
             batch, ops = batch.slice(0, ends[0] + 1), ops[: ends[0] + 1]
         self._add_definitions(batch, ops)
         time_ns, block, nbytes, heap, stack = (
-            _numbers(batch, name) for name in ["time_ns", "block", "nbytes", "heap", "stack"]
+            numbers_of(batch, name) for name in ["time_ns", "block", "nbytes", "heap", "stack"]
         )
         self._note_times(time_ns[~numpy.isin(ops, _PREAMBLE)])
         births, deaths = (ops == Op.ALLOC) | (ops == Op.LIVE), ops == Op.FREE
@@ -114,9 +114,9 @@ class _Loader:
             number=block,
             born=position,
             nbytes=nbytes,
-            ptr=_numbers(batch, "ptr"),
+            ptr=numbers_of(batch, "ptr"),
             heap=heap,
-            stream=_numbers(batch, "stream"),
+            stream=numbers_of(batch, "stream"),
             library=self._interned(batch.column("library"), births, most=2 * _MOST_TEXTS),
             name=self._interned(batch.column("name"), births, most=_MOST_TEXTS),
             stack=stack,
@@ -235,11 +235,6 @@ class _Loader:
         found = _find(numbers, among=numpy.array(list(self._stack_by_number), numpy.int32))
         # The last entry is for -1: a stack that no row has defined.
         return numpy.array([*self._stack_by_number.values(), NO_STACK], numpy.int32)[found]
-
-
-def _numbers(batch: pyarrow.RecordBatch, name: str) -> Integers:
-    numbers: Integers = batch.column(name).fill_null(0).to_numpy()
-    return numbers
 
 
 def _rows(batch: pyarrow.RecordBatch, rows: Mask, names: list[str]) -> list[tuple[Any, ...]]:

@@ -31,34 +31,6 @@ NumPyOption = Annotated[
     bool,
     typer.Option("--numpy", help="Put NumPy's arrays on the host driver's heap."),
 ]
-TraceOption = Annotated[
-    str | None,
-    typer.Option("--output", "-o", metavar="TRACE", help="Record the run, for `gpuheap report`."),
-]
-MaxTraceSizeOption = Annotated[
-    str | None,
-    typer.Option(
-        "--max-trace-size",
-        metavar="SIZE",
-        help="Beyond this, each trace drops its oldest events and keeps its live blocks.",
-    ),
-]
-ObserveOption = Annotated[
-    bool,
-    typer.Option("--observe", help="Leave PyTorch and CuPy on their own allocators, and watch."),
-]
-UnpooledOption = Annotated[
-    bool,
-    typer.Option(
-        "--unpooled", help="Take each block from the driver, so that compute-sanitizer sees it."
-    ),
-]
-NoReuseOption = Annotated[
-    bool,
-    typer.Option(
-        "--no-reuse", help="Map each block at new addresses, so that a stale pointer faults."
-    ),
-]
 HtmlOption = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Write a page that works offline."),

@@ -28,29 +28,23 @@ class Targets(NamedTuple):
     snapshot: Path | None
 
 
-class _Files(NamedTuple):
-    html: OutputFile | None
-    snapshot: OutputFile | None
-
-
 def report(paths: list[Path], targets: Targets, at_ns: int | None, top: int) -> None:
     paths = list(dict.fromkeys(paths))
     outputs = Outputs(paths)
-    files = _Files(
-        outputs.claim("--html", targets.html, PAGE) if targets.html else None,
-        outputs.claim("--snapshot", targets.snapshot, SNAPSHOT) if targets.snapshot else None,
-    )
+    html = outputs.claim("--html", targets.html, PAGE) if targets.html else None
+    pickle = outputs.claim("--snapshot", targets.snapshot, SNAPSHOT) if targets.snapshot else None
     output = Output(targets.json, outputs)
+    budget = BYTES_FOR_ALL_PROCESSES // len(paths) if html else None
     processes, charts, unreadable = [], {}, []
     for path in paths:
         try:
-            process, charts[str(path)] = _examine(path, files, at_ns, len(paths))
+            process, charts[str(path)] = _examine(path, budget, at_ns, pickle)
             processes.append(process)
         except TraceError as error:
             unreadable.append(error)
     # One rank that died before its first row must not hide what the others know.
     if processes:
-        _present(Job(processes), charts, files.html, output, top)
+        _present(Job(processes), charts, html, output, top)
     for process in processes:
         if damage := next(filter(is_damage, process.problems), None):
             unreadable.append(TraceError(damage, path=process.path))
@@ -62,10 +56,9 @@ def report(paths: list[Path], targets: Targets, at_ns: int | None, top: int) -> 
 
 def write_page_of_check(paths: list[Path], html: OutputFile, verdict: Verdict) -> None:
     """Write the report of the run, with the checker's findings among its own."""
-    files = _Files(html, snapshot=None)
-    examined = {str(path): _examine(path, files, None, len(paths)) for path in paths}
-    if not examined:
+    if not paths:
         raise Error(f"Cannot write the page to {html.path}: the run could not be recorded.")
+    examined = {str(path): _examine(path, BYTES_FOR_ALL_PROCESSES // len(paths)) for path in paths}
     job = Job([process for process, _ in examined.values()])
     job.findings = gravest_first([*verdict.findings, *job.findings])
     for process in job.processes.values():
@@ -73,23 +66,25 @@ def write_page_of_check(paths: list[Path], html: OutputFile, verdict: Verdict) -
     _write_page(job, {path: charts for path, (_, charts) in examined.items()}, html)
 
 
-def _examine(path: Path, files: _Files, at_ns: int | None, among: int) -> tuple[Process, Charts]:
+def _examine(
+    path: Path, budget: int | None, at_ns: int | None = None, pickle: OutputFile | None = None
+) -> tuple[Process, Charts]:
+    """`budget` is the bytes that the charts may take, or None if there is no page."""
     with Recording(path) as recording:
         history = load(recording)
     origins = Origins(history)
     process = explain(history, origins, at_ns)
-    if files.snapshot:
+    if pickle:
         around = (process.chosen or process.peak).position
         pickled = io.BytesIO()
         exported = snapshot.write(history, process.refusals, around, pickled)
-        deliver(files.snapshot, pickled.getvalue())
+        deliver(pickle, pickled.getvalue())
         if exported < history.last_position:
             say(
                 f"The snapshot has the {exported:,} events around the "
                 f"{'chosen moment' if process.chosen else 'peak'}, of {history.last_position:,}."
             )
-    budget = BYTES_FOR_ALL_PROCESSES // among
-    return process, charts_of(history, origins, process, budget) if files.html else {}
+    return process, {} if budget is None else charts_of(history, origins, process, budget)
 
 
 def _present(

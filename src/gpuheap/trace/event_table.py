@@ -17,7 +17,7 @@ def parse(rows: Iterable[Row]) -> Iterator[Event]:
     """Yield an event a row, remembering only the blocks that are live."""
     live: dict[str, Event] = {}
     blocks = count()
-    streams = _StreamNumbers()
+    streams: dict[str, int] = {}
     for line, (op, id_cell, size, stream) in rows:
         match op.lower():
             case "alloc":
@@ -27,7 +27,8 @@ def parse(rows: Iterable[Row]) -> Iterator[Event]:
                         f"The block {name!r} is still live from line {live[name].line}.", line
                     )
                 nbytes = read_size(size, "bytes", line)
-                live[name] = Event("alloc", next(blocks), nbytes, streams.read(stream, line), line)
+                number = _stream_number(stream, streams, line)
+                live[name] = Event("alloc", next(blocks), nbytes, number, line)
                 check_live_blocks(len(live), line)
                 yield live[name]
             case "free":
@@ -53,18 +54,13 @@ def _free(allocation: Event, size: str, line: int) -> Event:
     return Event("free", allocation.block, allocation.nbytes, allocation.stream, line)
 
 
-class _StreamNumbers:
-    """Gives small numbers to a file's streams, which may be handles or names."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def read(self, cell: str, line: int) -> int:
-        if cell == "0" or _ZERO.fullmatch(cell):
-            return DEFAULT_STREAM
-        number = self._numbers.setdefault(read_text(cell, "stream", line), len(self._numbers) + 1)
-        if number > MOST_STREAMS:
-            raise TraceError(
-                f"The trace has over {MOST_STREAMS:,} streams. Is this the right column?", line
-            )
-        return number
+def _stream_number(cell: str, known: dict[str, int], line: int) -> int:
+    """Give small numbers to a file's streams, which may be handles or names."""
+    if cell == "0" or _ZERO.fullmatch(cell):
+        return DEFAULT_STREAM
+    number = known.setdefault(read_text(cell, "stream", line), len(known) + 1)
+    if number > MOST_STREAMS:
+        raise TraceError(
+            f"The trace has over {MOST_STREAMS:,} streams. Is this the right column?", line
+        )
+    return number

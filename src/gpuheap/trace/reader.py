@@ -32,8 +32,12 @@ def open_trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
     """Like `read_events`, but checks the header at once and can tell its progress."""
     try:
         if is_recording(path):
-            with _open_recording(path) as trace:
-                yield trace
+            # These modules import Arrow, which a table does not need.
+            from gpuheap.trace.recorded_events import events_of
+            from gpuheap.trace.recording import Recording
+
+            with Recording(path) as recording:
+                yield Trace(events_of(recording), recording.share_done, lambda: recording.problem)
             return
         with open_file(path) as file, closing(read_lines(file)) as lines:
             header = find_header(lines, [event_table.COLUMNS, lifetime_table.COLUMNS])
@@ -44,16 +48,6 @@ def open_trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
                 yield _from_list(lifetime_table.parse(rows))
     except TraceError as error:
         raise TraceError(error.cause, error.line, error.path or os.fspath(path)) from None
-
-
-@contextmanager
-def _open_recording(path: str | os.PathLike[str]) -> Iterator[Trace]:
-    # These modules import Arrow, which a table does not need.
-    from gpuheap.trace.recorded_events import events_of
-    from gpuheap.trace.recording import Recording
-
-    with Recording(path) as recording:
-        yield Trace(events_of(recording), recording.share_done, lambda: recording.problem)
 
 
 def _from_list(events: list[Event]) -> Trace:

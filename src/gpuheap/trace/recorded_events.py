@@ -6,7 +6,7 @@ import numpy
 
 from gpuheap.trace.events import DEFAULT_STREAM, MOST_STREAMS, Event, TraceError, check_live_blocks
 from gpuheap.trace.recording import Recording, ops_of
-from gpuheap.trace.schema import Op
+from gpuheap.trace.schema import Op, numbers_of
 
 _LEGACY_STREAM = 1
 _COLUMNS = "block", "nbytes", "stream"
@@ -20,7 +20,7 @@ def events_of(recording: Recording) -> Iterator[Event]:
     for batch in recording.batches():
         ops = ops_of(batch)
         rows = numpy.flatnonzero(numpy.isin(ops, [Op.ALLOC, Op.LIVE, Op.FREE]))
-        columns = (batch[name].fill_null(0).to_numpy()[rows].tolist() for name in _COLUMNS)
+        columns = (numbers_of(batch, name)[rows].tolist() for name in _COLUMNS)
         lines, frees = (rows + rows_before + 1).tolist(), (ops[rows] == Op.FREE).tolist()
         for line, is_free, block, nbytes, handle in zip(lines, frees, *columns, strict=True):
             if is_free != (block in live):

@@ -22,6 +22,7 @@ from gpuheap.trace.schema import (
     Header,
     Op,
     header_of,
+    numbers_of,
 )
 
 UNKNOWN_OP = -1
@@ -212,7 +213,7 @@ class _Rules:
     def _faults(self, batch: pyarrow.RecordBatch) -> Iterator[tuple[str, NDArray[numpy.bool_]]]:
         ops = ops_of(batch)
         time_ns, block, nbytes, stack, parent = (
-            batch.column(name).fill_null(-1).to_numpy()
+            numbers_of(batch, name, null=-1)
             for name in ["time_ns", "block", "nbytes", "stack", "parent"]
         )
         yield "has no op", batch.column("op").is_null().to_numpy(zero_copy_only=False)

@@ -4,7 +4,9 @@ import enum
 import json
 from typing import Any, NamedTuple
 
+import numpy
 import pyarrow
+from numpy.typing import NDArray
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"gpuheap.format"
@@ -58,6 +60,10 @@ COLUMNS = pyarrow.schema(
         ("source", _TEXT),
     ]
 )
+
+
+def numbers_of(batch: pyarrow.RecordBatch, column: str, null: int = 0) -> NDArray[Any]:
+    return numpy.asarray(batch[column].fill_null(null))
 
 
 class Header(NamedTuple):

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -55,9 +54,15 @@ def read_rows(lines: Iterator[str], header: Header) -> Iterator[Row]:
     positions = [header.names.index(column) for column in header.columns]
     fewest_cells = max(positions) + 1
     most_cells = max(position for position, name in enumerate(header.names) if name) + 1
-    gap = _Gap(header.line + 1)
+    gap_line, gap_characters = header.line + 1, 0  # The gap is the text since the last row of data.
     for line, cells, length in _split_records(lines, header):
-        gap.widen(line, length)
+        if line - gap_line > LONGEST_GAP_LINES or gap_characters > LONGEST_GAP_CHARACTERS:
+            raise TraceError(
+                f"Over {LONGEST_GAP_LINES:,} lines or {LONGEST_GAP_CHARACTERS:,} characters from "
+                "here on hold no data. Remove the blank rows and comments.",
+                gap_line,
+            )
+        gap_characters += length
         if not any(cells) or _is_comment(cells, fewest_cells):
             continue
         if len(cells) < fewest_cells or any(cells[most_cells:]):
@@ -68,25 +73,8 @@ def read_rows(lines: Iterator[str], header: Header) -> Iterator[Row]:
             )
         wanted = [cells[position] for position in positions]
         if not _repeats_header(wanted, header.columns):
-            gap.first_line, gap.characters = line + 1, 0
+            gap_line, gap_characters = line + 1, 0
             yield line, wanted
-
-
-@dataclass(slots=True)
-class _Gap:
-    """The text since the last row of data."""
-
-    first_line: int
-    characters: int = 0
-
-    def widen(self, line: int, length: int) -> None:
-        if line - self.first_line > LONGEST_GAP_LINES or self.characters > LONGEST_GAP_CHARACTERS:
-            raise TraceError(
-                f"Over {LONGEST_GAP_LINES:,} lines or {LONGEST_GAP_CHARACTERS:,} characters from "
-                "here on hold no data. Remove the blank rows and comments.",
-                self.first_line,
-            )
-        self.characters += length
 
 
 def _split_records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str], int]]:

@@ -8,7 +8,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from gpuheap import _core
-from gpuheap._recording.writer.columns import Texts, batch_of, masked, op_column, text_column
+from gpuheap._recording.writer.columns import batch_of, masked, op_column, text_column
 from gpuheap._recording.writer.ring import FORGET_TEXTS, ROW, TEXT, Rows
 from gpuheap._recording.writer.stacks import Stacks
 from gpuheap.trace.schema import Op
@@ -37,7 +37,6 @@ class Batcher:
         self._origin_ns = origin_ns
         self._ring_texts = [""]
         self._unfinished_text = bytearray()
-        self._libraries = Texts(_core.LIBRARIES)
         self.stacks = Stacks()
 
     def batches(self, rows: Rows) -> Iterator[pyarrow.RecordBatch]:
@@ -70,7 +69,7 @@ class Batcher:
         columns |= {
             "time_ns": pyarrow.array(numpy.maximum(rows["time_ns"] - self._origin_ns, 0)),
             "op": op_column(op),
-            "library": self._libraries.column(library),
+            "library": text_column(library, ["", *_core.LIBRARIES]),
             "name": text_column(rows["text"], self._ring_texts),
             "stack": masked(stack, "stack", stack > 0),
             "site": self.stacks.site_column(stack),

@@ -7,8 +7,8 @@ import numpy
 import pyarrow
 from numpy.typing import NDArray
 
-from gpuheap._recording.writer.columns import ROWS_A_BATCH, numbers_of, op_column, with_column
-from gpuheap.trace.schema import Header, Op
+from gpuheap._recording.writer.columns import ROWS_A_BATCH, op_column, with_column
+from gpuheap.trace.schema import Header, Op, numbers_of
 
 
 class DroppedStart:

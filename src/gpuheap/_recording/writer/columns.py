@@ -1,6 +1,5 @@
 """From arrays of numbers to the columns of a trace."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -15,9 +14,9 @@ ROWS_A_BATCH = 2**16
 class Texts:
     """Numbers texts from 1, so that whole columns of them are handled as integers."""
 
-    def __init__(self, first: Sequence[str] = ()) -> None:
-        self._texts = ["", *first]
-        self._numbers = {text: number for number, text in enumerate(first, 1)}
+    def __init__(self) -> None:
+        self._texts = [""]
+        self._numbers: dict[str, int] = {}
 
     def number(self, text: str | None) -> int:
         if text is None:
@@ -29,11 +28,6 @@ class Texts:
 
     def column(self, numbers: NDArray[Any]) -> pyarrow.DictionaryArray:
         return text_column(numbers, self._texts)
-
-
-def numbers_of(batch: pyarrow.RecordBatch, column: str) -> NDArray[Any]:
-    """Return a column as an array, with 0 for each null."""
-    return numpy.asarray(batch[column].fill_null(0))
 
 
 def op_column(ops: NDArray[Any]) -> pyarrow.DictionaryArray:

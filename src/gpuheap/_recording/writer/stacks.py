@@ -19,12 +19,11 @@ from gpuheap._recording.writer.columns import (
     Texts,
     batch_of,
     masked,
-    numbers_of,
     op_column,
     with_column,
 )
 from gpuheap._recording.writer.ring import Rows
-from gpuheap.trace.schema import Op
+from gpuheap.trace.schema import Op, numbers_of
 
 _STACK = numpy.dtype([(name, "i4") for name in ("parent", "call", "site")])
 _TEXTS_OF_A_CALL = "library", "file", "name", "source"

@@ -1,8 +1,9 @@
 """What the page's script draws for one process, in a size that does not grow with the trace."""
 
 import json
-from collections.abc import Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections import defaultdict
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -23,8 +24,6 @@ _MOST_MOMENTS = 150
 _MOST_HOLDERS = 4000  # This is for a named moment, such as the peak. The others get a tenth.
 _LONGEST_TEXT = 300
 _SMALLER_HOLDERS = "(smaller holders)"
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 class _Holders(NamedTuple):
@@ -84,22 +83,15 @@ def _points(series: timeline.Series, end_ns: int) -> dict[str, list[float]]:
     return {"seconds": [round(time / 1e9, 6) for time in times], "nbytes": nbytes}
 
 
-class _Numbering(Generic[Key]):
-    def __init__(self) -> None:
-        self.keys: dict[Key, int] = {}
-
-    def __call__(self, key: Key) -> int:
-        return self.keys.setdefault(key, len(self.keys))
-
-
 class _Tables:
     """Collects the origins, stacks and texts that some moment shows, each of them once."""
 
     def __init__(self, history: History, origins: Origins) -> None:
         self._stacks, self._origins = history.stacks, origins
-        self._text: _Numbering[str] = _Numbering()
-        self._call: _Numbering[Call] = _Numbering()
-        self._origin: _Numbering[tuple[int, bool]] = _Numbering()
+        # Each of these three gives the next number to a key that it has not seen.
+        self._texts: dict[str, int] = defaultdict(count().__next__)
+        self._calls: dict[Call, int] = defaultdict(count().__next__)
+        self._shown: dict[tuple[int, bool], int] = defaultdict(count().__next__)
         self._stack_numbers = {NO_STACK: -1}
         self._stack_rows: list[tuple[int, int]] = []
 
@@ -108,24 +100,24 @@ class _Tables:
         rest = map(numpy.concatenate, zip(holders.largest.part(most), holders.folded, strict=True))
         parts = {False: holders.largest, True: self._origins.folded(Holdings(*rest))}
         return [
-            (self._origin((origin, is_folded)), nbytes, blocks)
+            (self._shown[origin, is_folded], nbytes, blocks)
             for is_folded, part in parts.items()
             for origin, nbytes, blocks in numpy.transpose(part.part(0, most)).tolist()
         ]
 
     def as_json(self) -> Charts:
-        origins = [self._origin_row(*key) for key in self._origin.keys]
+        origins = [self._origin_row(*key) for key in self._shown]
         calls = [
-            [self._text(call.function), self._text(call.place), self._text(call.library or "")]
-            for call in self._call.keys
+            [self._texts[text] for text in (call.function, call.place, call.library or "")]
+            for call in self._calls
         ]
         return {
-            "groupings": self._origins.groupings(origin for origin, _ in self._origin.keys),
+            "groupings": self._origins.groupings(origin for origin, _ in self._shown),
             "remainder": _SMALLER_HOLDERS,
             "origins": origins,
             "stacks": self._stack_rows,
             "calls": calls,
-            "texts": [_shortened(text) for text in self._text.keys],
+            "texts": [_shortened(text) for text in self._texts],
         }
 
     def _origin_row(self, origin: int, is_folded: bool) -> list[int]:
@@ -138,7 +130,7 @@ class _Tables:
             stack = self._stacks.contexts[stack].site_stack
             labels |= dict.fromkeys(labels.keys() - KEPT_BY_FOLDING, _SMALLER_HOLDERS)
         texts = site.source if site else "", *(labels[by] for by in Grouping)
-        return [self._stack(stack), *map(self._text, texts)]
+        return [self._stack(stack), *(self._texts[text] for text in texts)]
 
     def _stack(self, stack: int) -> int:
         numbers = self._stack_numbers
@@ -146,7 +138,7 @@ class _Tables:
             if ancestor not in numbers:
                 numbers[ancestor] = len(self._stack_rows)
                 parent = numbers[self._stacks.parents[ancestor]]
-                self._stack_rows.append((parent, self._call(self._stacks.calls[ancestor])))
+                self._stack_rows.append((parent, self._calls[self._stacks.calls[ancestor]]))
         return numbers[stack]
 
 

@@ -12,12 +12,11 @@ from gpuheap._base import settings
 from gpuheap._base.console import say
 from gpuheap._checking.modes import Mode, parse_mode
 from gpuheap._checking.suppression import parse_rule
-from gpuheap._checking.verdict import Verdict, judge
+from gpuheap._checking.verdict import judge
 from gpuheap._launching.inputs import outputs_beside
 from gpuheap._launching.launch import Launch
 from gpuheap._launching.supervisor import exit_like
 from gpuheap._launching.target import parse_target
-from gpuheap._outputs import OutputFile
 from gpuheap._outputs.kinds import PAGE
 from gpuheap._recording.writer_process import WriterProcess
 from gpuheap.cli import summary
@@ -84,13 +83,9 @@ def check(
             say(line)
         summary.write_json(outcome, output, observed=False, mode=str(mode), **verdict.as_json())
         if page is not None:
-            _write_page(page, traces, verdict)
+            from gpuheap.cli import reporting  # It is imported late, since it imports Arrow.
+
+            reporting.write_page_of_check(list(map(Path, traces)), page, verdict)
     if any(finding.severity == "error" for finding in verdict.findings):
         sys.exit(Status.FOUND_ERRORS)
     exit_like(outcome.returncode)
-
-
-def _write_page(page: OutputFile, traces: list[str], verdict: Verdict) -> None:
-    from gpuheap.cli import reporting  # It is imported late, since it imports NumPy and Arrow.
-
-    reporting.write_page_of_check(list(map(Path, traces)), page, verdict)

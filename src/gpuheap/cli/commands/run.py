@@ -1,5 +1,7 @@
 """`gpuheap run`: run an unchanged program on the heap."""
 
+from typing import Annotated
+
 import typer
 
 from gpuheap._base import settings
@@ -9,18 +11,7 @@ from gpuheap._launching.supervisor import exit_like
 from gpuheap._launching.target import parse_target
 from gpuheap._recording.writer_process import WriterProcess
 from gpuheap.cli import summary
-from gpuheap.cli.options import (
-    DriverOption,
-    JsonOption,
-    LimitOption,
-    MaxTraceSizeOption,
-    NoReuseOption,
-    NoStitchOption,
-    NumPyOption,
-    ObserveOption,
-    TraceOption,
-    UnpooledOption,
-)
+from gpuheap.cli.options import DriverOption, JsonOption, LimitOption, NoStitchOption, NumPyOption
 from gpuheap.cli.output import Output
 from gpuheap.errors import InvalidArgumentError
 
@@ -28,13 +19,40 @@ from gpuheap.errors import InvalidArgumentError
 def run(
     context: typer.Context,
     limit: LimitOption = None,
-    trace: TraceOption = None,
-    max_trace_size: MaxTraceSizeOption = None,
-    observe: ObserveOption = False,
+    trace: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="TRACE", help="Record the run, for `gpuheap report`."
+        ),
+    ] = None,
+    max_trace_size: Annotated[
+        str | None,
+        typer.Option(
+            "--max-trace-size",
+            metavar="SIZE",
+            help="Beyond this, each trace drops its oldest events and keeps its live blocks.",
+        ),
+    ] = None,
+    observe: Annotated[
+        bool,
+        typer.Option(
+            "--observe", help="Leave PyTorch and CuPy on their own allocators, and watch."
+        ),
+    ] = False,
     driver: DriverOption = None,
     no_stitch: NoStitchOption = False,
-    unpooled: UnpooledOption = False,
-    no_reuse: NoReuseOption = False,
+    unpooled: Annotated[
+        bool,
+        typer.Option(
+            "--unpooled", help="Take each block from the driver, so that compute-sanitizer sees it."
+        ),
+    ] = False,
+    no_reuse: Annotated[
+        bool,
+        typer.Option(
+            "--no-reuse", help="Map each block at new addresses, so that a stale pointer faults."
+        ),
+    ] = False,
     numpy: NumPyOption = False,
     json: JsonOption = None,
 ) -> None:
