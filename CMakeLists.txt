@@ -63,7 +63,24 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 give_stable_path(NB_DIR nanobind)
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS cpp/frontends/python/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap ${binding_sources})
+add_library(bindings OBJECT ${binding_sources})
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpuheap $<TARGET_OBJECTS:bindings>)
+# The bindings compile as part of the module, but before the library is linked.
+foreach(property COMPILE_DEFINITIONS COMPILE_OPTIONS INCLUDE_DIRECTORIES)
+  set_property(TARGET bindings PROPERTY ${property} $<TARGET_PROPERTY:_core,${property}>)
+endforeach()
+set_target_properties(bindings PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_include_directories(bindings SYSTEM PRIVATE ${NB_DIR}/include ${Python_INCLUDE_DIRS})
+
+set(version_script ${CMAKE_CURRENT_BINARY_DIR}/exported_symbols.map)
+add_custom_command(OUTPUT ${version_script} VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:bindings>"
+    -DOUTPUT=${version_script} -P ${CMAKE_CURRENT_SOURCE_DIR}/cmake/ExportedSymbols.cmake
+  DEPENDS $<TARGET_OBJECTS:bindings> cmake/ExportedSymbols.cmake)
+target_sources(gpuheap PRIVATE ${version_script})
+target_link_options(gpuheap PRIVATE LINKER:--version-script=${version_script})
+set_target_properties(gpuheap PROPERTIES LINK_DEPENDS ${version_script})
+
 # nanobind's statics are made under the GIL and need no guards. Without them, a test can hold both
 # libraries to having none: see cpp/base/lazy.hpp.
 get_target_property(nanobind_library _core LINK_LIBRARIES)

@@ -3,7 +3,8 @@
 #include <deque>
 
 #include "driver/choice.hpp"
-#include "heap/registry.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/streams.hpp"
 #include "scale.hpp"
 
 namespace {
@@ -24,7 +25,7 @@ class OurAllocator {
   std::size_t held() { return heap_->stats().held_bytes; }
 
  private:
-  std::shared_ptr<Heap> heap_ = create_heap(open_driver(default_driver(), 0), {});
+  std::shared_ptr<Heap> heap_ = runtime().create_heap(open_driver(default_driver(), 0), {});
   std::deque<OwnedStream> streams_;
 };
 

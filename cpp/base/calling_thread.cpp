@@ -1,5 +1,6 @@
 #include "base/calling_thread.hpp"
 
+#include <cassert>
 #include <string>
 #include <thread>
 
@@ -17,6 +18,15 @@ thread_local LateWaiting* not_yet_waiting = nullptr;
 
 void set_interpreter_lock(const InterpreterLock* lock) { interpreter_lock = lock; }
 
+#ifndef NDEBUG
+namespace {
+thread_local int heap_locks_held = 0;
+}  // namespace
+
+void count_heap_locks(int more) { heap_locks_held += more; }
+void assert_no_heap_lock() { assert(heap_locks_held == 0); }
+#endif
+
 std::uint64_t this_threads_number() {
   static std::atomic<std::uint64_t> last{0};
   thread_local const std::uint64_t number = ++last;
@@ -27,6 +37,7 @@ Waiting::Waiting()
     : lock_(interpreter_lock), released_(lock_ != nullptr ? lock_->release() : nullptr) {}
 
 Waiting::~Waiting() {
+  assert_no_heap_lock();
   if (released_ != nullptr) lock_->reacquire(released_);
 }
 

@@ -18,6 +18,16 @@ struct InterpreterLock {
 
 void set_interpreter_lock(const InterpreterLock* lock);
 
+// Nothing waits and no foreign code runs under a heap's lock. Each wait and each call of foreign
+// code says so here, and a debug build aborts if the calling thread holds such a lock.
+#ifdef NDEBUG
+inline void count_heap_locks(int /*more*/) {}
+inline void assert_no_heap_lock() {}
+#else
+void count_heap_locks(int more);
+void assert_no_heap_lock();
+#endif
+
 // Unlike an id, never given to a second thread, and never zero.
 std::uint64_t this_threads_number();
 

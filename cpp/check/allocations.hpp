@@ -10,7 +10,7 @@ namespace gpuheap::check {
 // lock held, in any number of threads. Null leaves the device unchecked.
 using SweeperSource = std::function<std::unique_ptr<Sweeper>(Driver& driver)>;
 
-// Begins a checked block's life: borrows it from the heap, poisons it and hands it to the program.
+// Begins a checked block's life: takes it from the heap, poisons it and hands it to the program.
 class Allocations {
  public:
   Allocations(State& state, Waits& waits, const SweeperSource& sweeper_of)
@@ -32,7 +32,7 @@ class Allocations {
     });
     if (renewed != 0) return renewed;
 
-    const std::optional<Layout> layout = borrow(heap, request);
+    const std::optional<Layout> layout = take_from(heap, request);
     if (!layout) return 0;
     const auto block = std::make_shared<Checked>(Checked{
         .heap = &heap, .layout = *layout, .library = request.library, .allocated_at = stack});
@@ -56,7 +56,7 @@ class Allocations {
       const State::Lock lock(state_);
       ignoring_errors([&] { state_.coverage.unchecked_blocks += state_.quarantine.abandon(heap); });
     }
-    ignoring_errors([&] { heap.release_guard_slots(); });
+    ignoring_errors([&] { release_guard_slots(heap); });
   }
 
  private:
@@ -90,28 +90,28 @@ class Allocations {
 
   // The quarantine moves blocks about, so a loop would need new aliases in every step, and each
   // takes a millisecond to map. So stitching comes last, after some growth and after a wait.
-  std::optional<Layout> borrow(Heap& heap, const Request& request) {
+  std::optional<Layout> take_from(Heap& heap, const Request& request) {
     GuardMode guard_mode = heap.stitching() ? state_.options.guard_mode : GuardMode::RedZones;
     std::optional<Layout> layout;
-    const auto lends = [&](const Request& asked) {
-      layout = heap.lend(asked, guard_mode);
+    const auto gets = [&](const Request& asked) {
+      layout = take_padded(heap, asked, guard_mode);
       return layout.has_value();
     };
     Request whole = request;
     whole.may_stitch = false;
     Request reusing = whole;
     reusing.effort = Effort::Reuse;
-    if (lends(reusing) || request.effort == Effort::Reuse) return layout;
+    if (gets(reusing) || request.effort == Effort::Reuse) return layout;
     if (may_grow_freely(heap.stats(), request.nbytes)) {
       state_.run([&] { state_.quarantine.advance(Keep::WhatFits); });
-      if (lends(whole)) return layout;
+      if (gets(whole)) return layout;
     }
-    const bool in_time = waits_.let_streams_catch_up([&] { return lends(reusing); });
-    if (layout || !in_time || lends(request)) return layout;
+    const bool in_time = waits_.let_streams_catch_up([&] { return gets(reusing); });
+    if (layout || !in_time || gets(request)) return layout;
     yield(heap);
-    if (lends(request) || guard_mode == GuardMode::RedZones) return layout;
+    if (gets(request) || guard_mode == GuardMode::RedZones) return layout;
     guard_mode = GuardMode::RedZones;
-    lends(request);
+    gets(request);
     return layout;
   }
 
@@ -131,7 +131,7 @@ class Allocations {
       for (const Span part : block->parts_for_poison()) batch.poison(part);
     });
     if (poisoned) return true;
-    block->heap->withdraw_block(block->layout.span.begin);
+    withdraw_padded(*block->heap, block->layout.span.begin);
     block->named = true;
     state_.run([&] {
       state_.blocks.add(block);

@@ -1,5 +1,7 @@
 #include "check/blocks.hpp"
 
+#include "heap/inspecting.hpp"
+
 namespace gpuheap::check {
 
 std::array<Span, 2> ends_of(Span span, std::size_t each) {
@@ -60,7 +62,7 @@ void Blocks::remove(const Checked& block) {
 
 void Blocks::give_back(const CheckedPtr& gone, Release how) {
   constexpr std::size_t kMostRemembered = 4096;
-  gone->heap->release_block(gone->layout.span.begin, how);
+  release_padded(*gone->heap, gone->layout.span.begin, how);
   gone_.emplace_back(gone);
   if (gone_.size() <= kMostRemembered) return;
   if (const CheckedPtr oldest = gone_.front().lock()) remove(*oldest);
@@ -93,7 +95,7 @@ const CheckedPtr* Blocks::last_around(Address address) {
 
 // The addresses of a block that is gone may have an owner that the checker never heard of.
 bool Blocks::has_new_owner(const Checked& block, Address address) {
-  return block.stage == Stage::Gone && block.heap->locate(address).kind != Location::Kind::Unused;
+  return block.stage == Stage::Gone && locate(*block.heap, address).kind != Location::Kind::Unused;
 }
 
 CheckedPtr Blocks::guarded_by(Address address) {

@@ -7,7 +7,7 @@
 #include "base/address_map.hpp"
 #include "check/call_sites.hpp"
 #include "check/order.hpp"
-#include "heap/heap.hpp"
+#include "check/padded_blocks.hpp"
 
 namespace gpuheap::check {
 

@@ -9,7 +9,8 @@ std::string Checker::evidence() {
   return state_.evidence.rows(state_.coverage);
 }
 
-void Checker::passed_over(Span block) noexcept {
+void Checker::passed_over(Heap& heap, Span block) noexcept {
+  forget_poison(heap);
   state_.run([&] {
     state_.blocks.displace(block);
     if (++state_.coverage.unchecked_blocks == 1) state_.evidence.save(state_.coverage);

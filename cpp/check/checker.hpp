@@ -16,10 +16,10 @@ class Checker final : public AllocationHook {
   Address allocate(Heap& heap, const Request& request) override {
     return allocations_.allocate(heap, request);
   }
-  void passed_over(Span block) noexcept override;
+  void passed_over(Heap& heap, Span block) noexcept override;
   void used_on(Address address, Driver& device, const StreamRef& stream) noexcept override;
   void freed(Heap& heap, Span span, bool captured) noexcept override {
-    if (!frees_.take(span.begin, captured)) heap.release_block(span.begin, Release::InOrder);
+    if (!frees_.take(span.begin, captured)) release_padded(heap, span.begin, Release::InOrder);
   }
   void refused_free(Address address, const Heap* heap) noexcept override;
   void refused_access(Span span) noexcept override;

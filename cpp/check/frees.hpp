@@ -41,7 +41,7 @@ class Frees {
       block->stage = Stage::Captured;
       state_.quarantine.count_freed(*block);
       state_.blocks.remove(*block);
-      block->heap->release_block(address, Release::InOrder);
+      release_padded(*block->heap, address, Release::InOrder);
       return block;
     }
     note_last_work(*block);

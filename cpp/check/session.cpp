@@ -1,6 +1,6 @@
 #include "check/session.hpp"
 
-#include <pthread.h>
+#include "runtime/runtime.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -18,9 +18,9 @@ std::atomic<Session*> session{nullptr};  // Never deleted: blocks are freed unti
 
 void start(const Options& options, SweeperSource sweeper_of) {
   session = new Session{options, std::move(sweeper_of)};
-  pthread_atfork(nullptr, nullptr, [] {
+  runtime().forks().add({.in_child = [] {
     session = new Session{session.load()->options, session.load()->sweeper_of};
-  });
+  }});
   set_address_hint(Faults::next_rare_address);
   set_work_observers([](DriverKind kind) -> WorkObserver* { return &checker(kind)->observer(); });
   set_allocation_hooks(

@@ -7,7 +7,7 @@
 namespace gpuheap::check {
 
 // Small blocks that have passed the quarantine, kept whole for the next request of their size.
-// Returning a block to the heap and borrowing another walks a dozen trees and lists, all of which a
+// Returning a block to the heap and taking another walks a dozen trees and lists, all of which a
 // job's own work has pushed out of the cache.
 class Spares {
  public:
@@ -39,7 +39,7 @@ class Spares {
     // A graph, an open race or a launch that may yet fault still needs the record of the last life.
     constexpr long kHereAndInBlocks = 2;
     const Address address = block->layout.span.begin;
-    if (block.use_count() > kHereAndInBlocks || !heap.renew_block(address, request)) {
+    if (block.use_count() > kHereAndInBlocks || !renew_padded(heap, address, request)) {
       blocks_.give_back(block, Release::Poisoned);
       return nullptr;
     }

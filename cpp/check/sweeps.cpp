@@ -117,7 +117,7 @@ void Sweeps::interpret(const sweep::Entry& entry) {
   evidence_.add(seen);
   // The write may have run on into poisoned free memory, whose next block would get a false alarm.
   spares_.release_all();
-  block->heap->forget_poison();
+  forget_poison(*block->heap);
 }
 
 std::uint32_t& Sweeps::word_of(const Track& track) const {

@@ -1,10 +1,9 @@
-#include <pthread.h>
-
 #include <list>
 
 #include "base/error.hpp"
 #include "check/session.hpp"
 #include "driver/known_captures.hpp"
+#include "runtime/runtime.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -91,7 +90,7 @@ class Unpooled final : public AllocationHook {
     Rollback give_back([&] { source_.give_back(driver, {*begin, *begin + request.nbytes}); });
     Request growing = request;
     growing.effort = Effort::Wait;
-    if (*begin % request.alignment != 0 || !heap.lend(growing, GuardMode::Outside, *begin))
+    if (*begin % request.alignment != 0 || !take_padded(heap, growing, GuardMode::Outside, *begin))
       return 0;
     give_back.dismiss();
     return *begin;
@@ -99,14 +98,14 @@ class Unpooled final : public AllocationHook {
 
   void freed(Heap& heap, Span span, bool captured) noexcept override {
     Driver& driver = heap.driver();
-    heap.release_block(span.begin, Release::InOrder);
+    release_padded(heap, span.begin, Release::InOrder);
     if (captured) return;
     HostFunction::run_outside([this, &driver, span] {
       if (!driver.captures().any_open()) give_back_when_idle(driver, span);
     });
   }
 
-  void passed_over(Span /*block*/) noexcept override {}
+  void passed_over(Heap& /*heap*/, Span /*block*/) noexcept override {}
   void used_on(Address /*address*/, Driver& /*device*/,
                const StreamRef& /*stream*/) noexcept override {}
   void refused_free(Address /*address*/, const Heap* /*heap*/) noexcept override {}
@@ -144,7 +143,7 @@ void start_with() {
   static constinit std::atomic<AllocationHook*> unpooled{nullptr};
   if (unpooled == nullptr) unpooled = new Unpooled<Source>;
   // A child has none of its parent's blocks, and may have its lock as another thread held it.
-  pthread_atfork(nullptr, nullptr, [] { unpooled = new Unpooled<Source>; });
+  runtime().forks().add({.in_child = [] { unpooled = new Unpooled<Source>; }});
   set_allocation_hooks([](const Driver& /*driver*/) { return unpooled.load(); });
 }
 

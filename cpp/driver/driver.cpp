@@ -1,7 +1,5 @@
 #include "driver/driver.hpp"
 
-#include <pthread.h>
-
 #include <map>
 #include <mutex>
 
@@ -25,15 +23,17 @@ struct OpenDrivers {
 OpenDrivers& open_drivers = *new OpenDrivers;
 
 void restart_in_child() {
+  note_fork_in_child();
   for (auto& [device, driver] : open_drivers.cuda) driver.restart_after_fork();
   for (auto& [device, driver] : open_drivers.host) driver.restart_after_fork();
   open_drivers.lock.unlock();
 }
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { open_drivers.lock.lock(); }, [] { open_drivers.lock.unlock(); }, restart_in_child);
-
 }  // namespace
+
+ForkHandlers driver_fork_handlers() {
+  return {[] { open_drivers.lock.lock(); }, [] { open_drivers.lock.unlock(); }, restart_in_child};
+}
 
 void Fence::wait() {
   for (Backoff backoff; !passed();) backoff.pause();

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/fork_handlers.hpp"
 #include "driver/copies.hpp"
 #include "driver/memory.hpp"
 #include "driver/streams.hpp"
@@ -76,5 +77,7 @@ int device_count(std::string_view name);
 
 // As 1000 * major + 10 * minor; empty if the library cannot be loaded. Does not initialise CUDA.
 std::optional<int> cuda_version();
+
+ForkHandlers driver_fork_handlers();
 
 }  // namespace gpuheap

@@ -17,10 +17,14 @@ class FenceRecorder {
  public:
   explicit FenceRecorder(Driver& driver) : driver_(driver) {}
 
-  // As the driver's calls of these names, in the primary context. If the call is held up, the
-  // result stands in for its fence, and turns out `lost` if there was none to be had.
+  // As the driver's calls of these names, in the primary context, but they return at once. The
+  // result turns out `lost` if there was no fence to be had, and `passed` throws the call's error.
   std::unique_ptr<Fence> fence(StreamHandle stream);
   std::unique_ptr<Fence> fence_device();  // Null while a capture is known to be open.
+
+  [[nodiscard]] bool busy() const { return finished_ < submitted_; }
+  // Gives the fences that were asked for so far a few milliseconds to be recorded.
+  void await_briefly();
 
   // A stream may be destroyed only while no thread is about to record a fence on it.
   using Lease = std::shared_ptr<void>;
@@ -40,7 +44,9 @@ class FenceRecorder {
   std::condition_variable has_jobs_;
   std::deque<std::weak_ptr<Job>> jobs_;
   bool serving_ = false;
-  bool held_up_ = false;  // An earlier call has not returned yet, so it is no use waiting for one.
+  std::atomic<std::uint64_t> submitted_{0};
+  std::atomic<std::uint64_t> finished_{0};
+  std::atomic<bool> held_up_{false};  // An earlier call has not returned, so waiting is no use.
 };
 
 }  // namespace gpuheap

@@ -16,7 +16,7 @@ struct Entry {
 
 std::atomic<const Entry*> latest{nullptr};
 std::atomic<const ShortageExplainer*> explainer_now{nullptr};
-thread_local bool relieving = false;
+thread_local bool in_callback = false;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ void add_pressure_callback(PressureCallback callback) {
 
 std::vector<PressureCallback> pressure_callbacks() {
   std::vector<PressureCallback> callbacks;
-  for (const Entry* entry = latest; entry != nullptr && !relieving; entry = entry->earlier) {
+  for (const Entry* entry = latest; entry != nullptr && !in_callback; entry = entry->earlier) {
     callbacks.push_back(entry->callback);
   }
   return callbacks;
@@ -41,8 +41,8 @@ void set_shortage_explainer(ShortageExplainer explainer) {
 const ShortageExplainer* shortage_explainer() { return explainer_now; }
 
 void run_pressure_callback(const PressureCallback& callback, Heap& heap, std::size_t nbytes) {
-  relieving = true;
-  const Rollback done([] { relieving = false; });
+  in_callback = true;
+  const Rollback done([] { in_callback = false; });
   callback(heap, nbytes);
   if (AllocationHook* hook = allocation_hook(heap.driver())) hook->yield(heap);
 }

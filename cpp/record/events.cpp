@@ -1,7 +1,5 @@
 #include "record/events.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <mutex>
 #include <vector>
@@ -43,9 +41,6 @@ void restart_in_child() {
   for (const auto& each : *subscriptions.list) each->running = each.get() == running_here ? 1 : 0;
   subscriptions.lock.unlock();
 }
-
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { subscriptions.lock.lock(); }, [] { subscriptions.lock.unlock(); }, restart_in_child);
 
 // The old list is destroyed outside the lock, since a subscriber's destructor may do anything.
 template <class Change>
@@ -126,6 +121,10 @@ void publish(const Event& event) noexcept {
     list = subscriptions.list;
   }
   for (const auto& subscription : *list) call(*subscription, event);
+}
+
+ForkHandlers subscription_fork_handlers() {
+  return {[] { subscriptions.lock.lock(); }, [] { subscriptions.lock.unlock(); }, restart_in_child};
 }
 
 }  // namespace gpuheap

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 
+#include "base/fork_handlers.hpp"
 #include "base/library.hpp"
 #include "base/units.hpp"
 
@@ -48,5 +49,7 @@ inline bool subscribed() { return subscribers_exist.load(std::memory_order_relax
 // Subscribers hear nothing of what one of them does. The journal does; it hears of blocks on a
 // device from their heap.
 void publish(const Event& event) noexcept;
+
+ForkHandlers subscription_fork_handlers();
 
 }  // namespace gpuheap

@@ -1,6 +1,5 @@
 #include "record/journal.hpp"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -18,6 +17,7 @@
 namespace gpuheap::journal {
 
 std::atomic<int> readers{0};
+std::atomic<bool> backlogged{false};
 
 namespace {
 
@@ -29,7 +29,7 @@ struct Entry {
 struct Recording {
   std::string folder;
   std::unique_ptr<Ring> ring;
-  bool failed = false;
+  bool closed = false;  // It could not be opened, or has had its last row.
 };
 
 struct KnownHeap {
@@ -103,9 +103,9 @@ class Journal {
 
   // A new ring first hears of all that is there.
   void open(Recording& recording) {
-    recording.failed = true;
+    recording.closed = true;
     Ring& ring = *(recording.ring = std::make_unique<Ring>(recording.folder));
-    recording.failed = false;
+    recording.closed = false;
     for (const auto& [id, heap] : heaps) {
       introduce(ring, heap.tag);
       ring.append(held_row(heap), nullptr);
@@ -150,10 +150,12 @@ class Journal {
   template <class Use>
   void for_each_ring(Use use) {
     for (Recording& recording : recordings) {
-      if (recording.ring == nullptr && !recording.failed) [[unlikely]] {
+      if (recording.ring == nullptr && !recording.closed) [[unlikely]] {
         open_or_warn(recording);
       }
-      if (recording.ring != nullptr) use(*recording.ring);
+      if (recording.closed) continue;
+      use(*recording.ring);
+      if (recording.ring->has_backlog()) backlogged = true;
     }
   }
 
@@ -184,13 +186,6 @@ std::atomic<const Folders*> folders{folders_from_environment()};
 Journal* current = new Journal(*folders);
 std::atomic<std::uint64_t> collecting_thread{0};
 std::atomic<WatchId> last_watch{0};
-
-void restart_in_child() {
-  current = new Journal(*folders);
-  count_readers(static_cast<int>(folders.load()->size()) - readers);
-}
-
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, restart_in_child);
 
 // For a program with no Python, which would have ended them earlier.
 [[maybe_unused]] const int exit_handler = std::atexit([] {
@@ -264,24 +259,49 @@ void note(Row row, const std::string* name) noexcept {
     row.time_ns = now_ns();
     journal.write(row, name);
   });
+  wait_for_room();
+}
+
+// A trace with holes would blame the wrong lines, so the job waits for a writer that is only slow.
+void wait_until_rings_drain() noexcept {
+  const auto drain = [] {
+    const std::lock_guard guard(current->lock);
+    bool all = true;
+    for (const Recording& recording : current->recordings) {
+      if (recording.ring != nullptr) ignoring_errors([&] { all = recording.ring->drain() && all; });
+    }
+    backlogged = !all;
+    return all;
+  };
+  for (Backoff backoff; !drain();) backoff.pause();
 }
 
 void set_collecting(bool collecting) { collecting_thread = collecting ? this_threads_number() : 0; }
 
 void begin_recording(const std::string& folder) {
-  const std::lock_guard guard(current->lock);
+  std::unique_lock lock(current->lock);
   Recording recording{folder};
   current->open(recording);
   current->recordings.push_back(std::move(recording));
   publish_folders();
   count_readers(1);
+  lock.unlock();
+  wait_until_rings_drain();
 }
 
 void end_recording(const std::string& folder) noexcept {
-  change([&](Journal& journal) {
-    const auto found = std::ranges::find(journal.recordings, folder, &Recording::folder);
-    if (found == journal.recordings.end()) return;
-    if (found->ring != nullptr) found->ring->append({.time_ns = now_ns(), .op = Op::End}, nullptr);
+  const auto with_recording = [&](auto step) {
+    change([&](Journal& journal) {
+      const auto found = std::ranges::find(journal.recordings, folder, &Recording::folder);
+      if (found != journal.recordings.end()) step(journal, found);
+    });
+  };
+  with_recording([](Journal& /*journal*/, auto found) {
+    if (std::exchange(found->closed, true) || found->ring == nullptr) return;
+    found->ring->append({.time_ns = now_ns(), .op = Op::End}, nullptr);
+  });
+  wait_until_rings_drain();
+  with_recording([](Journal& journal, auto found) {
     journal.recordings.erase(found);
     publish_folders();
     drop_reader();
@@ -313,6 +333,12 @@ Watched end_watch(WatchId watch) {
   if (entry.empty()) return {};  // It stayed behind in the parent process.
   drop_reader();
   return std::move(entry.mapped()).finish();
+}
+
+void restart_in_child() {
+  current = new Journal(*folders);
+  backlogged = false;
+  count_readers(static_cast<int>(folders.load()->size()) - readers);
 }
 
 }  // namespace gpuheap::journal

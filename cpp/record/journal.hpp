@@ -45,6 +45,15 @@ void now_holds(const HeapTag& heap, std::size_t nbytes) noexcept;
 void heap_closed(std::uint32_t heap) noexcept;
 // Any other row. It gets the time and the calling thread's stack.
 void note(Row row, const std::string* name = nullptr) noexcept;
+
+// A row that finds its ring full is kept back, since its writer may hold a heap's lock. Whoever has
+// written rows calls this once it holds none.
+extern std::atomic<bool> backlogged;
+void wait_until_rings_drain() noexcept;
+inline void wait_for_room() {
+  if (backlogged.load(std::memory_order_relaxed)) wait_until_rings_drain();
+}
+
 // Whether Python's cycle collector is running in the calling thread.
 void set_collecting(bool collecting);
 
@@ -69,5 +78,7 @@ struct Watched {
 };
 WatchId begin_watch();
 Watched end_watch(WatchId watch);
+
+void restart_in_child();
 
 }  // namespace gpuheap::journal

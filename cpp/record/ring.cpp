@@ -103,42 +103,45 @@ void Ring::append(Row row, const std::string* name) {
 }
 
 void Ring::push(const Row& row) {
-  if (written_ == room_ends_at_) [[unlikely]] {
-    find_room();
-    if (stopped_) return;
+  if (backlog_.empty() && (written_ < room_ends_at_ || find_room())) [[likely]] {
+    return store(row);
   }
+  if (!stopped_) backlog_.push_back(row);
+}
+
+void Ring::store(const Row& row) {
   rows_[written_ & row_mask_] = row;
   header_->written.store(++written_, std::memory_order_release);
   // The next lock's atomic exchange would wait for the store to a line that is not in the cache.
   __builtin_prefetch(&rows_[(written_ + 2) & row_mask_], /*rw=*/1);
 }
 
-void Ring::find_room() {
-  if (stopped_) return;
+bool Ring::find_room() {
+  if (stopped_) return false;
   if (written_ > row_mask_) {
-    wait_for_room();
-    return;
-  }
-  const std::size_t rows = std::min(kRowsAStep, row_mask_ + 1);
-  if (populate(rows_ + written_, rows * sizeof(Row))) {
+    stopped_ = header_->refused != 0;
+    if (!stopped_) room_ends_at_ = header_->read.load(std::memory_order_acquire) + row_mask_ + 1;
+  } else if (const std::size_t rows = std::min(kRowsAStep, row_mask_ + 1);
+             populate(rows_ + written_, rows * sizeof(Row))) {
     room_ends_at_ += rows;
   } else {
     give_up("the machine ran out of memory");
   }
+  return written_ < room_ends_at_;
 }
 
-// A trace with holes would blame the wrong lines, so the job waits for a writer that is only slow.
-void Ring::wait_for_room() {
-  WriterWatch writer(folder_);
-  for (Backoff backoff; !stopped_; backoff.pause()) {
-    stopped_ = header_->refused != 0;
-    if (stopped_) return;
-    room_ends_at_ = header_->read.load(std::memory_order_acquire) + row_mask_ + 1;
-    if (written_ < room_ends_at_) return;
+bool Ring::drain() {
+  for (; has_backlog() && (written_ < room_ends_at_ || find_room()); backlog_.pop_front()) {
+    store(backlog_.front());
+    writer_.reset();
+  }
+  if (has_backlog() && !stopped_) {
+    const char* cause = (writer_ ? *writer_ : writer_.emplace(folder_)).reason_to_give_up();
     // A writer that has finished is gone too, but has refused the ring first.
-    const char* cause = writer.reason_to_give_up();
     if (cause != nullptr && header_->refused == 0) give_up(cause);
   }
+  if (stopped_) backlog_.clear();
+  return !has_backlog();
 }
 
 void Ring::give_up(const char* cause) {

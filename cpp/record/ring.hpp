@@ -1,11 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
+#include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
 
 #include "record/stacks.hpp"
+#include "record/writer_link.hpp"
 
 namespace gpuheap {
 
@@ -58,8 +61,12 @@ class Ring {
   Ring& operator=(const Ring&) = delete;
   ~Ring();
 
-  // Defines the row's stack and `name` first, if need be. It waits while the ring is full.
+  // Defines the row's stack and `name` first, if need be. What finds no room joins the backlog.
   void append(Row row, const std::string* name);
+  [[nodiscard]] bool has_backlog() const { return !backlog_.empty(); }
+  // Moves what fits of the backlog to the ring, and returns whether none is left. The caller pauses
+  // between calls. The ring gives up on a writer that is gone or stays stopped.
+  bool drain();
   // False the first time.
   bool knows_heap(std::uint32_t heap) { return !heaps_.insert(heap).second; }
   // Once the writer has given up or is gone, rows are dropped.
@@ -70,8 +77,8 @@ class Ring {
 
   void open();
   void push(const Row& row);
-  void find_room();
-  void wait_for_room();
+  void store(const Row& row);
+  bool find_room();
   void give_up(const char* cause);
   void define_stacks_up_to(StackId stack, std::int64_t time_ns);
   void make_room_for_texts();
@@ -84,6 +91,8 @@ class Ring {
   std::uint64_t written_ = 0;
   std::uint64_t room_ends_at_ = 0;
   bool stopped_ = false;
+  std::deque<Row> backlog_;
+  std::optional<WriterWatch> writer_;  // While there is a backlog.
   StackId stacks_defined_ = 0;
   std::unordered_map<std::string, std::uint32_t> texts_;
   std::set<std::uint32_t> heaps_;

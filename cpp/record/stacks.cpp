@@ -1,7 +1,5 @@
 #include "record/stacks.hpp"
 
-#include <pthread.h>
-
 #include <mutex>
 
 namespace gpuheap {
@@ -9,9 +7,6 @@ namespace {
 
 Stacks* all_stacks = new Stacks;  // Never deleted: blocks are freed until the very end.
 std::atomic<StackSource> stack_source{nullptr};
-
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { all_stacks = new Stacks; });
 
 }  // namespace
 
@@ -54,5 +49,7 @@ StackId current_stack(bool under_foreign_lock) {
   const StackSource source = stack_source.load(std::memory_order_relaxed);
   return source != nullptr ? source(under_foreign_lock) : kNoStack;
 }
+
+void restart_stacks_in_child() { all_stacks = new Stacks; }
 
 }  // namespace gpuheap

@@ -59,4 +59,6 @@ using StackSource = StackId (*)(bool under_foreign_lock);
 void set_stack_source(StackSource source);
 StackId current_stack(bool under_foreign_lock = false);
 
+void restart_stacks_in_child();
+
 }  // namespace gpuheap

@@ -1,7 +1,5 @@
 #include "record/work_observer.hpp"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <mutex>
 #include <set>
@@ -21,9 +19,6 @@ struct Names {
 
 Names* names = new Names;
 
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { names = new Names; });
-
 }  // namespace
 
 const std::string* lasting_name(std::string_view text) {
@@ -42,5 +37,7 @@ WorkObserver* work_observer(DriverKind kind) {
   const WorkObserverOf observer_of = work_observers.load(std::memory_order_acquire);
   return observer_of == nullptr || Unwatched::active() ? nullptr : observer_of(kind);
 }
+
+void restart_names_in_child() { names = new Names; }
 
 }  // namespace gpuheap

@@ -108,4 +108,6 @@ void watched(Work work, const Call& call) {
   observer->after(work, /*queued=*/true);
 }
 
+void restart_names_in_child();
+
 }  // namespace gpuheap

@@ -13,6 +13,8 @@
 #include <thread>
 
 #include "base/error.hpp"
+#include "heap/inspecting.hpp"
+#include "runtime/runtime.hpp"
 
 namespace gpuheap {
 namespace {
@@ -23,11 +25,11 @@ constexpr std::size_t kSecretLength = 32;
 
 PageServer* running = nullptr;  // Never destroyed, since its thread never ends.
 
-bool is_same_user(int connection) {
+ucred peer_of(int connection) {
+  constexpr ucred kNobody{.pid = 0, .uid = ~uid_t{0}, .gid = ~gid_t{0}};
   ucred peer{};
   socklen_t size = sizeof peer;
-  return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
+  return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer : kNobody;
 }
 
 // It takes the same time wherever the two differ.
@@ -100,18 +102,17 @@ PageServer& PageServer::start(int listener, std::string secret) {
   // A child that kept the sockets open would leave receivers waiting once this process is gone.
   static constinit std::atomic_flag handles_forks;
   if (!handles_forks.test_and_set()) {
-    pthread_atfork(
-        [] {
-          if (running != nullptr) running->mutex_.lock();
-        },
-        [] {
-          if (running != nullptr) running->mutex_.unlock();
-        },
-        [] {
-          if (running == nullptr) return;
-          for (const pollfd& socket : running->sockets_) close(socket.fd);
-          running = nullptr;
-        });
+    runtime().forks().add({[] {
+                             if (running != nullptr) running->mutex_.lock();
+                           },
+                           [] {
+                             if (running != nullptr) running->mutex_.unlock();
+                           },
+                           [] {
+                             if (running == nullptr) return;
+                             for (const pollfd& socket : running->sockets_) close(socket.fd);
+                             running = nullptr;
+                           }});
   }
   auto* server = running = new PageServer(listener, std::move(secret));
   std::thread([server] { server->serve(); }).detach();
@@ -147,7 +148,7 @@ void PageServer::serve() {
 bool PageServer::admit() {
   const int connection = accept4(sockets_[0].fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (connection < 0) return errno == EAGAIN;
-  if (is_same_user(connection)) {
+  if (peer_of(connection).uid == geteuid()) {
     sockets_.push_back({connection, POLLIN, 0});
   } else {
     close(connection);
@@ -162,25 +163,25 @@ bool PageServer::answer(int connection) {
   if (recv(connection, &request, sizeof request, MSG_TRUNC) != sizeof request) return false;
   Reply reply;
   try {
-    look_up(request, reply);
+    look_up(request, peer_of(connection).pid, reply);
   } catch (const std::exception& error) {
     reply.refuse(error.what());
   }
   return reply.send_to(connection);
 }
 
-void PageServer::look_up(const Request& request, Reply& reply) {
+void PageServer::look_up(const Request& request, pid_t receiver, Reply& reply) {
   if (!is_secret(request.secret, secret_)) throw Error("The ticket is not one of its own.");
   const auto found = heaps_.find(request.heap_key);
   const std::shared_ptr<Heap> heap = found == heaps_.end() ? nullptr : found->second.lock();
   if (heap == nullptr) throw Error("The heap of the block is gone.");
-  heap->find_pages(request.address, [&](std::span<const Page> pages) {
+  find_pages(*heap, request.address, [&](PageStore& store, std::span<const Page> pages) {
     reply.append(pages.size());
     pages = pages.subspan(std::min<std::size_t>(request.first, pages.size()));
     for (std::size_t i = 0; i < std::min(pages.size(), kPagesAMessage); ++i) {
       ExportedPage exported;
       if ((request.wanted >> i & 1U) != 0) {
-        exported = heap->driver().memory().export_page(pages[i]);
+        exported = store.export_page(pages[i], receiver);
         reply.descriptors.push_back(exported.descriptor);
       }
       reply.append(pages[i].serial);

@@ -30,7 +30,7 @@ class PageServer {
   [[noreturn]] void serve();
   bool admit();
   bool answer(int connection);
-  void look_up(const Request& request, Reply& reply);
+  void look_up(const Request& request, pid_t receiver, Reply& reply);
 
   // It is held for a whole answer, so that no fork inherits a descriptor that keeps a page alive.
   std::mutex mutex_;

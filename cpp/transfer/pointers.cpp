@@ -2,7 +2,7 @@
 
 #include "base/error.hpp"
 #include "driver/choice.hpp"
-#include "heap/registry.hpp"
+#include "runtime/runtime.hpp"
 
 namespace gpuheap {
 namespace {
@@ -39,14 +39,16 @@ AllocationHook* hook_of(Driver* device) {
 }  // namespace
 
 Address allocate_pointer(Driver& device, std::size_t nbytes, const StreamRef& stream) {
-  return shared_heap(device)->allocate(
+  return runtime().shared_heap(device)->allocate(
       {.nbytes = nbytes, .stream = stream, .library = Library::Pointers});
 }
 
 void free_pointer(Address address, const StreamRef& stream) {
   if (address == 0) return;
   const auto [found, device, heap] = locate_in_any_heap(address);
-  if (found.kind == Kind::Elsewhere && heaps_were_inherited()) return;
+  const auto is_inherited = [](const std::shared_ptr<Heap>& each) { return each->forks() > 0; };
+  if (found.kind == Kind::Elsewhere && std::ranges::any_of(*runtime().heaps(), is_inherited))
+    return;
   if (found.kind != Kind::Block || found.span.begin != address ||
       found.library != Library::Pointers) {
     if (AllocationHook* hook = hook_of(device)) hook->refused_free(address, nullptr);

@@ -3,7 +3,7 @@
 // What the calls on plain addresses share, in C and in Python: they must find out for themselves
 // whose memory an address is.
 
-#include "heap/request.hpp"
+#include "pool/request.hpp"
 
 namespace gpuheap {
 

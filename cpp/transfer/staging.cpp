@@ -4,8 +4,9 @@
 #include <deque>
 
 #include "base/error.hpp"
-#include "transfer/copy_crew.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "pinned/pinned_heap.hpp"
+#include "runtime/runtime.hpp"
+#include "transfer/copy_threads.hpp"
 
 namespace gpuheap {
 namespace {
@@ -35,7 +36,7 @@ class Slot {
  public:
   Slot(Driver& device, std::size_t nbytes)
       : device_(device),
-        heap_(staging_heap(kind_of(device))),
+        heap_(runtime().staging_heap(kind_of(device))),
         address_(heap_.try_allocate(nbytes, &device)) {}
   Slot(const Slot&) = delete;
   Slot& operator=(const Slot&) = delete;
@@ -63,7 +64,7 @@ class Slot {
 std::shared_ptr<Fence> stage(Driver& device, const Rows& to, Address from, StreamHandle stream) {
   Slot slot(device, to.size());
   if (slot.address() == 0) return nullptr;
-  copy_with_crew(slot.address(), from, to.size(), NextReader::Device);
+  copy_in_parallel(slot.address(), from, to.size(), NextReader::Device);
   return slot.copy(to, to.packed_at(slot.address()), stream);
 }
 
@@ -113,14 +114,14 @@ void download_staged(Address to, Driver& device, const Rows& from, StreamHandle 
     const Slot slot(device, from.size());
     if (slot.address() == 0) return download_directly(to, device, from, stream);
     download_directly(slot.address(), device, from, stream);
-    return copy_with_crew(to, slot.address(), from.size(), NextReader::Host);
+    return copy_in_parallel(to, slot.address(), from.size(), NextReader::Host);
   }
-  call_crew_for(chunk_at(from, 0).size(), NextReader::Host);
+  wake_copy_threads_for(chunk_at(from, 0).size(), NextReader::Host);
   std::deque<ArrivingChunk> in_flight;
   const auto deliver_oldest = [&] {
     const ArrivingChunk& oldest = in_flight.front();
     oldest.arrived->wait();
-    copy_with_crew(oldest.to.begin, oldest.slot.address(), oldest.to.size(), NextReader::Host);
+    copy_in_parallel(oldest.to.begin, oldest.slot.address(), oldest.to.size(), NextReader::Host);
     in_flight.pop_front();
   };
   for (std::size_t offset = 0; offset < from.size();) {

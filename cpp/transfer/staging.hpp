@@ -7,12 +7,10 @@
 // A transfer never waits for another stream. If stalled ones hold all the staging memory, it goes
 // at the pace of the driver's own copy.
 
-#include "driver/driver.hpp"
+#include "pinned/pinned_heap.hpp"
 
 namespace gpuheap {
 
-inline constexpr std::size_t kLargestChunk = 8 * MiB;
-inline constexpr std::size_t kMostStaging = 256 * MiB;  // For the whole process.
 // An upload of up to this size is staged whole, so that it need not wait for its stream.
 inline constexpr std::size_t kLargestUnwaitingUpload = 64 * MiB;
 

@@ -1,9 +1,10 @@
 #include "transfer/transfers.hpp"
 
 #include "base/error.hpp"
+#include "pinned/pinned_heap.hpp"
 #include "record/events.hpp"
 #include "record/work_observer.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "runtime/runtime.hpp"
 #include "transfer/pointers.hpp"
 #include "transfer/staging.hpp"
 
@@ -13,7 +14,7 @@ namespace {
 enum class HostKind : std::uint8_t { Pageable, OurPinned, ForeignPinned };
 
 HostKind classify(Driver& device, Address address, std::size_t nbytes) {
-  const Location ours = pinned_heap(kind_of(device)).locate(address);
+  const Location ours = runtime().pinned_heap(kind_of(device)).locate(address);
   if (ours.kind == Location::Kind::Unused) {
     throw InvalidArgument("The pinned memory at " + format_address(address) + " was freed.");
   }
@@ -61,7 +62,7 @@ void publish_copy(Event::Direction direction, const DeviceRows& on_device, Addre
 void upload_our_pinned(Driver& device, const Rows& to, Address from, StreamHandle stream) {
   // A fence of its own would add a tenth to the time of a shorter copy.
   constexpr std::size_t kWorthAFence = 256 * KiB;
-  PinnedHeap& heap = pinned_heap(kind_of(device));
+  PinnedHeap& heap = runtime().pinned_heap(kind_of(device));
   Rollback wait_instead([&] { device.streams().synchronize(stream); });
   device.copies().copy(to, to.packed_at(from), stream);
   if (stream <= kLegacyStream && to.size() < kWorthAFence &&

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "heap/records.hpp"
+#include "pool/records.hpp"
 
 namespace gpuheap::testing {
 

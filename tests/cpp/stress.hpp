@@ -7,8 +7,11 @@
 #include <random>
 
 #include "base/error.hpp"
-#include "heap/registry.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/reclaiming.hpp"
 #include "record/work_observer.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/streams.hpp"
 #include "stream_work.hpp"
 #include "transfer/ordering.hpp"
 
@@ -93,9 +96,9 @@ class Stress::Worker {
     if (roll < 10) return stall_a_stream();
     if (roll < 13) return replace_owned_stream();
     if (roll < 16) return replace_borrowed_stream();
-    if (roll < 19 || !plan_.trims) return heap_.validate();
+    if (roll < 19 || !plan_.trims) return validate(heap_);
     stalls_.clear();
-    heap_.trim();
+    trim(heap_);
   }
 
   void allocate() {
@@ -240,7 +243,7 @@ inline void Stress::run(const StressPlan& plan) {
   }
   for (std::future<void>& thread : threads) thread.get();
   work_.finish();
-  heap_.validate();
+  validate(heap_);
 }
 
 }  // namespace gpuheap::testing

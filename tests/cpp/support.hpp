@@ -11,7 +11,15 @@
 #include "base/error.hpp"
 #include "content.hpp"
 #include "driver/host/host_driver.hpp"
-#include "heap/registry.hpp"
+#include "heap/closing.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/observing.hpp"
+#include "heap/outside_use.hpp"
+#include "heap/private_ranges.hpp"
+#include "heap/reclaiming.hpp"
+#include "pool/validate.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/streams.hpp"
 
 namespace gpuheap::testing {
 
@@ -89,6 +97,26 @@ class Latch {
 
  private:
   std::optional<std::promise<void>> released_{std::in_place};
+};
+
+// A pool with no heap around it, so that a test can look at its records.
+struct BarePool : Resources {
+  BarePool(Driver& device, std::size_t limit) : Resources(device, /*heap_id=*/1, limit) {}
+  ~BarePool() {
+    ignoring_errors([&] { pages.release_all(); });
+  }
+
+  static Block* allocate_from(Pool& pool, Timeline& timeline, const Request& request) {
+    const auto target = [&] { return timeline.target(request.stream, request.library); };
+    if (Block* block = pool.reuse_recent(request, target())) return block;
+    if (Block* block = pool.allocate(request, target(), Source::Own)) return block;
+    pool.catch_up(target().stream, Timeline::Reach::Device);
+    return pool.allocate(request, target(), Source::Growth);
+  }
+  Block* allocate(const Request& request) { return allocate_from(pool, timeline, request); }
+  void validate() const { gpuheap::validate(*this, {&pool}); }
+
+  Pool pool{*this, BackingKind::Pages};
 };
 
 inline Address allocate_and_free(Heap& heap, const Request& request) {

@@ -7,7 +7,7 @@ namespace {
 
 struct AnyStream {
   HostDriver& driver = new_device();
-  std::shared_ptr<Heap> heap = create_heap(driver, {.limit = 8 * MiB});
+  std::shared_ptr<Heap> heap = runtime().create_heap(driver, {.limit = 8 * MiB});
 };
 
 TEST_CASE_FIXTURE(AnyStream, "a block on any stream gets no memory that queued work still uses") {
@@ -47,7 +47,7 @@ TEST_CASE_FIXTURE(AnyStream, "a block on any stream is not reused until every st
   latch.release();
   wait_for_all_streams(driver);
   CHECK(can_reuse(*heap, old, size, kAnyStream));
-  heap->validate();
+  validate(*heap);
 }
 
 TEST_CASE_FIXTURE(AnyStream, "at the limit a request waits for all work on a block on any stream") {

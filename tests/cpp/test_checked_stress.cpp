@@ -51,7 +51,7 @@ void stress(DriverKind kind) {
   SUBCASE("precise") { options.precise = true; }
   check::Checker& checker = start_checker(kind, options);
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {.limit = 48 * MiB});
+  const auto heap = runtime().create_heap(driver, {.limit = 48 * MiB});
 
   HostWork work(driver);
   Stress(work, *heap, {{}, {driver.streams().create_stream(), StreamKind::Lasting}})
@@ -75,9 +75,9 @@ void stress(DriverKind kind) {
   checker.verify(/*last=*/false);
   CHECK(checker.evidence().find("overrun") != std::string::npos);
 
-  heap->trim();
+  trim(*heap);
   CHECK(heap->stats().held_bytes == 0);
-  heap->close();
+  close_heap(*heap);
 }
 
 TEST_SUITE("checked" * doctest::skip()) {

@@ -19,8 +19,8 @@ void use_until_closed(Heap& heap, std::latch& started) {
     heap.used_on(large, {});
     heap.free(large);
     heap.free(tiny);
-    heap.trim();
-    heap.validate();
+    trim(heap);
+    validate(heap);
   }
 }
 
@@ -28,15 +28,15 @@ TEST_CASE("threads that use a heap while it closes are told so, and all memory g
   const bool stitch = either_stitch_mode();
   HostDriver& driver = new_device();
   for (int round = 0; round < 30; ++round) {
-    const auto heap = create_heap(driver, {.limit = 16 * MiB, .stitch = stitch});
+    const auto heap = runtime().create_heap(driver, {.limit = 16 * MiB, .stitch = stitch});
     std::latch started(3);
     std::array<std::future<void>, 3> users;
     for (std::future<void>& user : users) {
       user = std::async(std::launch::async, [&] { use_until_closed(*heap, started); });
     }
     started.wait();
-    auto second_close = std::async(std::launch::async, [&] { heap->close(); });
-    heap->close();
+    auto second_close = std::async(std::launch::async, [&] { close_heap(*heap); });
+    close_heap(*heap);
     CHECK(heap->closed());
     second_close.get();
     for (std::future<void>& user : users)
@@ -47,7 +47,8 @@ TEST_CASE("threads that use a heap while it closes are told so, and all memory g
 
 TEST_CASE("closing ends the calls that wait, but itself waits for queued work") {
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {.limit = 8 * MiB, .stitch = either_stitch_mode()});
+  const auto heap =
+      runtime().create_heap(driver, {.limit = 8 * MiB, .stitch = either_stitch_mode()});
   const OwnedStream stream(*heap);
   Latch latch(driver, stream.ref());
   const Content block{heap->allocate({8 * MiB, stream.ref()}), 8 * MiB, 1};
@@ -55,9 +56,9 @@ TEST_CASE("closing ends the calls that wait, but itself waits for queued work") 
   heap->free(block.address);
 
   auto allocating = std::async(std::launch::async, [&] { heap->allocate({8 * MiB}); });
-  auto trimming = std::async(std::launch::async, [&] { heap->trim(); });
+  auto trimming = std::async(std::launch::async, [&] { trim(*heap); });
   CHECK(still_waiting(allocating));
-  auto closing = std::async(std::launch::async, [&] { heap->close(); });
+  auto closing = std::async(std::launch::async, [&] { close_heap(*heap); });
   CHECK_THROWS_WITH_AS(allocating.get(), kClosed, InvalidArgument);
   CHECK_THROWS_WITH_AS(trimming.get(), kClosed, InvalidArgument);
   CHECK(still_waiting(closing));
@@ -70,14 +71,14 @@ TEST_CASE("closing ends the calls that wait, but itself waits for queued work") 
 
 TEST_CASE("a stream function may free a block while the heap closes") {
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {.limit = 8 * MiB});
+  const auto heap = runtime().create_heap(driver, {.limit = 8 * MiB});
   const OwnedStream stream(*heap);
   const Address block = heap->allocate({8 * MiB, stream.ref()});
   Latch latch(driver, stream.ref());
   FreedBlock freed;
   queue(driver, stream.ref(), [&] { freed = heap->try_free(block); });
 
-  auto closing = std::async(std::launch::async, [&] { heap->close(); });
+  auto closing = std::async(std::launch::async, [&] { close_heap(*heap); });
   CHECK(still_waiting(closing));
   latch.release();
   closing.get();

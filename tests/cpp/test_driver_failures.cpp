@@ -4,8 +4,8 @@
 #include <cstring>
 #include <set>
 
+#include "pinned/pinned_heap.hpp"
 #include "support.hpp"
-#include "transfer/pinned_heap.hpp"
 #include "transfer/staging.hpp"
 #include "transfer/transfers.hpp"
 
@@ -34,7 +34,7 @@ class Scenario {
 
     use_every_kind_of_memory();
     attempt("close", [&] {
-      heap_->close();
+      close_heap(*heap_);
       live_.clear();
     });
     open_heap();
@@ -86,7 +86,7 @@ class Scenario {
   }
 
   void open_heap() {
-    heap_ = create_heap(driver_, {.limit = 32 * MiB, .stitch = stitch_});
+    heap_ = runtime().create_heap(driver_, {.limit = 32 * MiB, .stitch = stitch_});
     live_.clear();
   }
 
@@ -94,7 +94,7 @@ class Scenario {
     allocate("grow", {100});
     allocate("grow", {300 * KiB});
     free(stitch());
-    attempt("trim", [&] { heap_->trim(); });
+    attempt("trim", [&] { trim(*heap_); });
   }
 
   Address stitch() {
@@ -136,14 +136,15 @@ class Scenario {
     free(allocate("reach the limit", {22 * MiB}));
     const Span range = commit_a_range();
     if (range.size() == 0) return;
-    attempt("release pages", [&] { heap_->release_private({range.begin, range.begin + 4 * MiB}); });
-    attempt("unreserve a range", [&] { heap_->unreserve_private(range); });
+    attempt("release pages",
+            [&] { release_private(*heap_, {range.begin, range.begin + 4 * MiB}); });
+    attempt("unreserve a range", [&] { unreserve_private(*heap_, range); });
   }
 
   Span commit_a_range() {
     Span range;
-    attempt("reserve a range", [&] { range = heap_->reserve_private(6 * MiB); });
-    if (range.size() > 0) attempt("commit pages", [&] { heap_->commit_private(range, kGranule); });
+    attempt("reserve a range", [&] { range = reserve_private(*heap_, 6 * MiB); });
+    if (range.size() > 0) attempt("commit pages", [&] { commit_private(*heap_, range, kGranule); });
     return range;
   }
 
@@ -170,7 +171,7 @@ class Scenario {
     };
 
     overwrite("fill", [&](std::uint8_t mark) { fill(block, mark, kDefaultStream); });
-    PinnedHeap& pinned_blocks = pinned_heap(DriverKind::Host);
+    PinnedHeap& pinned_blocks = runtime().pinned_heap(DriverKind::Host);
     Address pinned = 0;
     attempt("pin", [&] { pinned = pinned_blocks.allocate(kInFiveChunks, &driver_); });
     download_to("download to pinned", pinned);
@@ -189,12 +190,12 @@ class Scenario {
     });
     overwrite("fill", [&](std::uint8_t mark) { fill(block, mark, kDefaultStream); });
     download_to("download in chunks", address_of(pageable.data()));
-    attempt("unpin", [&] { staging_heap(DriverKind::Host).trim(); });
+    attempt("unpin", [&] { runtime().staging_heap(DriverKind::Host).trim(); });
   }
 
   void empty_the_heap() {
     while (!live_.empty()) free(live_.begin()->first);
-    if (!attempt("trim", [&] { heap_->trim(); }) || driver_.queues().abandoned()) return;
+    if (!attempt("trim", [&] { trim(*heap_); }) || driver_.queues().abandoned()) return;
     CHECK(heap_->stats().held_bytes == 0);
     CHECK((heap_->stats().stitched_allocations > 0) == stitch_);
     CHECK(driver_.inventory().memory.pages == 0);
@@ -253,7 +254,7 @@ class Scenario {
 
   void check_heap() {
     if (heap_->closed()) return;
-    REQUIRE_NOTHROW(heap_->validate());
+    REQUIRE_NOTHROW(validate(*heap_));
     CHECK(heap_->stats().live_blocks == live_.size());
     for (const auto& [address, block] : live_) CHECK(block.intact());
   }
@@ -271,8 +272,9 @@ class Scenario {
 // The run proves little unless errors come out of `hard_steps`.
 void at_every_call(Mishap mishap, std::initializer_list<std::string> hard_steps) {
   const bool stitch = either_stitch_mode();
-  for (PinnedHeap* heap : {&pinned_heap(DriverKind::Host), &staging_heap(DriverKind::Host)}) {
-    heap->trim();
+  for (PinnedHeap* heap :
+       {&runtime().pinned_heap(DriverKind::Host), &runtime().staging_heap(DriverKind::Host)}) {
+    trim(*heap);
   }
   std::set<std::string> failed_steps;
   for (long unlucky_call = 1;; ++unlucky_call) {
@@ -316,7 +318,7 @@ void refuse_calls(HostDriver& driver, long first) {
 TEST_CASE("what the driver refuses for a while goes back with a later trim") {
   const bool stitch = either_stitch_mode();
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {.stitch = stitch});
+  const auto heap = runtime().create_heap(driver, {.stitch = stitch});
   int refused_trims = 0;
   for (long first = 1;; ++first) {
     CAPTURE(first);
@@ -325,15 +327,15 @@ TEST_CASE("what the driver refuses for a while goes back with a later trim") {
     for (const Address block : blocks) heap->free(block);
     refuse_calls(driver, first);
     try {
-      heap->trim();
+      trim(*heap);
       driver.fail_call(0);
       break;
     } catch (const Error&) {
       ++refused_trims;
     }
     driver.fail_call(0);
-    heap->validate();
-    heap->trim();
+    validate(*heap);
+    trim(*heap);
     CHECK(taken_from(driver) == 0);
     CHECK(driver.inventory().memory.reservations == (stitch ? 1 : 0));
   }

@@ -34,7 +34,7 @@ struct Libraries {
   }
 
   HostDriver& driver = new_device();
-  std::shared_ptr<Heap> heap = create_heap(driver, {.limit = kSize});
+  std::shared_ptr<Heap> heap = runtime().create_heap(driver, {.limit = kSize});
   StreamRef owner = new_stream();
   StreamRef taker = new_stream();
   StreamRef unheard_of{driver.streams().create_stream()};
@@ -103,7 +103,7 @@ TEST_CASE_FIXTURE(Libraries, "trimming waits for a stream that uses a block with
   queue(driver, unheard_of, [block] { block.write(); });
   heap->free(block.address);
 
-  auto trimming = std::async(std::launch::async, [&] { heap->trim(); });
+  auto trimming = std::async(std::launch::async, [&] { trim(*heap); });
   CHECK(still_waiting(trimming));
   CHECK(heap->stats().held_bytes == kSize);
   latch.release();
@@ -115,11 +115,45 @@ TEST_CASE_FIXTURE(Libraries, "emptying the cache waits for work that is younger 
   allocate_and_free(*heap, tensor(kSize, owner));
   allocate_and_free(*heap, {2 * MiB, taker});  // The device is seen to pass the first free.
   Latch latch(driver, unheard_of);
-  auto emptying = std::async(std::launch::async, [&] { heap->empty_cache(Library::PyTorch); });
+  auto emptying = std::async(std::launch::async, [&] { empty_cache(*heap, Library::PyTorch); });
   CHECK(still_waiting(emptying));
   latch.release();
   emptying.get();
   CHECK(heap->stats().held_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Libraries, "emptying a cache that may free no segment does not wait for ever") {
+  heap->allocate(tensor(2 * MiB, owner));
+  const Content block{allocate_and_free(*heap, tensor(4 * MiB, owner)), 4 * MiB, 1};
+  const Latch latch(driver, unheard_of);
+  empty_cache(*heap, Library::PyTorch);
+  CHECK(heap->stats().held_bytes == 6 * MiB);
+  block.write();  // It is still mapped.
+}
+
+TEST_CASE_FIXTURE(Libraries, "equal blocks of a graph come back in the order of their making") {
+  const Request input = tensor(every_size() / 2, owner);
+  const auto allocate_three = [&] {
+    return std::array{heap->allocate(input), heap->allocate(input), heap->allocate(input)};
+  };
+  const std::array inputs = allocate_three();
+  graph = declare_capture(driver);
+  graph->end();
+  for (const int freed : {1, 0, 2}) heap->free(inputs.at(freed));
+  CHECK(allocate_three() == inputs);
+  graph->drop_graph();
+}
+
+TEST_CASE_FIXTURE(Libraries, "a tensor that a capture has recorded is reused beside its graph") {
+  const Address old = heap->allocate(tensor(kSize, owner));
+  graph = declare_capture(driver);
+  driver.queues().begin_capture(taker.handle);
+  heap->used_on(old, taker);
+  const auto kept_alive = driver.queues().end_capture(taker.handle);
+  graph->end();
+  heap->free(old);
+  CHECK(heap->try_allocate(tensor(kSize, owner)) == old);
+  graph->drop_graph();
 }
 
 TEST_CASE_FIXTURE(Libraries, "the device is not fenced until every declared capture is over") {
@@ -170,14 +204,14 @@ TEST_CASE_FIXTURE(Libraries,
                   "what a graph may name goes only to its own stream, for the same size") {
   const std::size_t size = every_size();
   const Address old = freed_beside_a_graph(size);
-  heap->trim();
-  heap->empty_cache(Library::CuPy);
-  CHECK(heap->locate(old).kind == Location::Kind::Unused);
+  trim(*heap);
+  empty_cache(*heap, Library::CuPy);
+  CHECK(locate(*heap, old).kind == Location::Kind::Unused);
   Content{old, size, 1}.write();  // It is still mapped.
   CHECK_FALSE(reaches(tensor(size, taker), old));
   CHECK_FALSE(reaches(tensor(size / 2, owner), old));
   CHECK_FALSE(reaches({.nbytes = size, .stream = owner, .library = Library::CuPy}, old));
-  heap->validate();
+  validate(*heap);
   CHECK(heap->allocate(tensor(size, owner)) == old);
 
   heap->free(old);
@@ -195,10 +229,10 @@ TEST_CASE_FIXTURE(Libraries, "at the limit a stream splits its named memory, and
                          heap->allocate(tensor(4 * MiB, owner))};
   CHECK(parts == std::array{old, old + (12 * MiB)});
   for (const Address part : parts) heap->free(part);
-  heap->trim();
+  trim(*heap);
   CHECK(heap->stats().held_bytes == kSize + (4 * MiB));
   graph->drop_graph();
-  heap->trim();
+  trim(*heap);
   CHECK(heap->stats().held_bytes == 0);
 }
 
@@ -219,14 +253,14 @@ TEST_CASE_FIXTURE(Libraries, "a later graph does not keep what was freed before 
     freed_beside_a_graph(size);
     if (earlier != nullptr) earlier->drop_graph();
   }
-  heap->trim();
+  trim(*heap);
   CHECK(heap->stats().held_bytes == 20 * MiB);
 }
 
 TEST_CASE_FIXTURE(Libraries, "emptying a cache that is empty waits for nothing") {
   const Latch latch(driver, unheard_of);
   allocate_and_free(*heap, tensor(kSize, owner));
-  heap->empty_cache(Library::CuPy);
+  empty_cache(*heap, Library::CuPy);
   CHECK(heap->stats().held_bytes == kSize);
 }
 
@@ -247,7 +281,7 @@ TEST_CASE_FIXTURE(Libraries, "a graph names no block that was made after its cap
 
 TEST_CASE_FIXTURE(Libraries, "a dead graph's memory waits for the replays that are under way") {
   const Address old = freed_beside_a_graph(kSize);
-  heap->trim();
+  trim(*heap);
   const Latch replay(driver, unheard_of);
   graph->drop_graph();
   CHECK_FALSE(reaches(tensor(kSize, taker), old));
@@ -258,7 +292,7 @@ TEST_CASE_FIXTURE(Libraries, "only its own library lets go of what a graph may n
   CHECK(heap->try_allocate({.nbytes = kSize, .stream = taker, .library = Library::CuPy}) == 0);
   SUBCASE("as the last resort") { CHECK(heap->try_allocate(tensor(kSize, taker)) == old); }
   SUBCASE("when it empties its cache") {
-    heap->empty_cache(Library::PyTorch);
+    empty_cache(*heap, Library::PyTorch);
     CHECK(heap->stats().held_bytes == 0);
   }
 }
@@ -267,11 +301,11 @@ TEST_CASE_FIXTURE(Libraries,
                   "a small named block outlasts an emptied cache while tensors are left") {
   const Address survivor = heap->allocate(tensor(512, owner));
   const Address old = freed_beside_a_graph(4 * MiB);
-  heap->empty_cache(Library::PyTorch);
+  empty_cache(*heap, Library::PyTorch);
   Content{old, 4 * MiB, 1}.write();
   CHECK(heap->stats().held_bytes == 6 * MiB);
   heap->free(survivor);
-  heap->empty_cache(Library::PyTorch);
+  empty_cache(*heap, Library::PyTorch);
   CHECK(heap->stats().held_bytes == 0);
 }
 

@@ -1,7 +1,7 @@
 // The pinned memory of PyTorch and CuPy.
 
+#include "pinned/pinned_heap.hpp"
 #include "support.hpp"
-#include "transfer/pinned_heap.hpp"
 
 namespace gpuheap::testing {
 namespace {
@@ -19,7 +19,7 @@ struct Pinned {
   }
 
   HostDriver& driver = new_device();
-  PinnedHeap& heap = pinned_heap(DriverKind::Host);
+  PinnedHeap& heap = runtime().pinned_heap(DriverKind::Host);
 };
 
 TEST_CASE_FIXTURE(Pinned, "a library's pinned block goes to no other library") {

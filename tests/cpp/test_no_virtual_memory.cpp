@@ -7,20 +7,20 @@ namespace {
 
 struct OldDevice {
   HostDriver& driver = new_device(/*virtual_memory=*/false);
-  std::shared_ptr<Heap> heap = create_heap(driver, {.limit = 16 * MiB, .stitch = true});
+  std::shared_ptr<Heap> heap = runtime().create_heap(driver, {.limit = 16 * MiB, .stitch = true});
 };
 
 TEST_CASE_FIXTURE(OldDevice, "without virtual memory blocks come from plain segments") {
   const std::size_t size = every_size();
   const Content block{heap->allocate({size}), size, 1};
   CHECK_FALSE(heap->stitching());
-  const Span segment = heap->find_segment(block.address).value();
+  const Span segment = find_segment(*heap, block.address).value();
   CHECK(segment.begin <= block.address);
   CHECK(segment.end >= block.address + size);
   CHECK(segment.size() == taken_from(driver));
 
   heap->free(block.address);
-  heap->trim();
+  trim(*heap);
   CHECK(taken_from(driver) == 0);
 }
 
@@ -33,17 +33,17 @@ TEST_CASE_FIXTURE(OldDevice, "without virtual memory idle segments make way for 
   CHECK(std::ranges::all_of(survivors, &Content::intact));
   CHECK(heap->stats().stitched_allocations == 0);
   CHECK(heap->stats().peak_held_bytes == 16 * MiB);
-  heap->validate();
+  validate(*heap);
 
-  heap->close();
+  close_heap(*heap);
   CHECK(taken_from(driver) == 0);
 }
 
 TEST_CASE_FIXTURE(OldDevice, "without virtual memory what needs pages is refused with the cause") {
-  CHECK_THROWS_WITH_AS(heap->reserve_private(kGranule), doctest::Contains("this device lacks"),
+  CHECK_THROWS_WITH_AS(reserve_private(*heap, kGranule), doctest::Contains("this device lacks"),
                        Error);
-  CHECK_THROWS_WITH_AS(heap->find_pages(heap->allocate({MiB})), doctest::Contains("plain segments"),
-                       Error);
+  CHECK_THROWS_WITH_AS(find_pages(*heap, heap->allocate({MiB})),
+                       doctest::Contains("plain segments"), Error);
 }
 
 }  // namespace

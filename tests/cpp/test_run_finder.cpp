@@ -1,6 +1,6 @@
 // The search for a large block's runs, in a heap of very many holes.
 
-#include "heap/run_finder.hpp"
+#include "pool/run_finder.hpp"
 #include "support.hpp"
 
 namespace gpuheap::testing {
@@ -9,23 +9,20 @@ namespace {
 struct Holes {
   Holes(std::size_t count, std::size_t size) : limit((2 * count * size) + GiB) {
     std::vector<Block*> blocks(2 * count);
-    for (Block*& block : blocks) block = allocator.allocate({size});
-    for (std::size_t i = 0; i < blocks.size(); i += 2) allocator.free(*blocks[i], false);
-    allocator.catch_up(nullptr);
+    for (Block*& block : blocks) block = heap.allocate({size});
+    for (std::size_t i = 0; i < blocks.size(); i += 2) heap.pool.free(*blocks[i], false);
+    heap.pool.catch_up(nullptr, Timeline::Reach::Device);
   }
-  Holes(const Holes&) = delete;
-  Holes& operator=(const Holes&) = delete;
-  ~Holes() { allocator.backing.release_all(); }
 
   std::size_t extents_examined_for(std::size_t size) {
     std::size_t examined = 0;
     const auto count = [&](const Extent& /*extent*/) { return ++examined > 0; };
-    RunFinder(allocator.timeline.lanes(), &allocator.pages, size, true, count).likely_runs();
+    RunFinder(heap.pool.caches().all(), &heap.pages.table(), size, true, count).likely_runs();
     return examined;
   }
 
   std::size_t limit;  // One this close makes the last pages 2 MiB.
-  Allocator allocator{new_device(), 0, limit, /*stitching=*/true, /*shared=*/false};
+  BarePool heap{new_device(), limit};
 };
 
 TEST_CASE("a search looks at as many holes among thousands as among hundreds") {
@@ -38,17 +35,17 @@ TEST_CASE("a search looks at as many holes among thousands as among hundreds") {
 
 TEST_CASE("a request may take more holes than a search has patience for") {
   Holes holes(400, 2 * MiB);
-  const std::size_t held = holes.allocator.ledger.stats().held_bytes;
-  CHECK(holes.allocator.allocate({700 * MiB}) != nullptr);
-  CHECK(holes.allocator.ledger.stats().held_bytes == held);
+  const std::size_t held = holes.heap.ledger.stats().held_bytes;
+  CHECK(holes.heap.allocate({700 * MiB}) != nullptr);
+  CHECK(holes.heap.ledger.stats().held_bytes == held);
 }
 
 TEST_CASE("growth that is smaller than the useless holes is found") {
   Holes holes(600, MiB + (900 * KiB));
-  const std::size_t held = holes.allocator.ledger.stats().held_bytes;
-  for (int i = 0; i < 100; ++i) REQUIRE(holes.allocator.allocate({4 * MiB}) != nullptr);
-  CHECK(holes.allocator.ledger.stats().held_bytes <= held + (416 * MiB));
-  validate(holes.allocator);
+  const std::size_t held = holes.heap.ledger.stats().held_bytes;
+  for (int i = 0; i < 100; ++i) REQUIRE(holes.heap.allocate({4 * MiB}) != nullptr);
+  CHECK(holes.heap.ledger.stats().held_bytes <= held + (416 * MiB));
+  holes.heap.validate();
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// A program that makes a stream for every request must not make the heap's records pile up. Only an
-// `Allocator` shows them.
+// A program that makes a stream for every request must not make the heap's records pile up. Only a
+// bare pool shows them.
 
 #include "support.hpp"
 
@@ -8,11 +8,9 @@ namespace {
 
 constexpr std::size_t kPages = 100;
 constexpr std::size_t kStreams = 3000;
-constexpr std::size_t kFewLanes = 100;
+constexpr std::size_t kFewRecords = 100;
 
 struct Churn {
-  ~Churn() { allocator.backing.release_all(); }
-
   static StreamKind either_kind() {
     StreamKind kind = StreamKind::Borrowed;
     SUBCASE("borrowed") { kind = StreamKind::Borrowed; }
@@ -20,69 +18,68 @@ struct Churn {
     return kind;
   }
 
-  // Tells the allocator what `OwnedStream` tells a heap.
+  // Tells the pool what `OwnedStream` tells a heap.
   void with_new_stream(StreamKind kind, const std::function<void(const StreamRef&)>& use) {
     const StreamRef stream{driver.streams().create_stream(), kind};
-    if (kind == StreamKind::Lasting) allocator.tidy(*allocator.timeline.target(stream).lane);
+    if (kind == StreamKind::Lasting) heap.pool.tidy(*heap.timeline.target(stream).stream);
     use(stream);
-    if (kind == StreamKind::Lasting) allocator.timeline.forget(driver, stream.handle);
+    if (kind == StreamKind::Lasting) heap.timeline.forget(driver, stream.handle);
     driver.streams().destroy_stream(stream.handle);
-    most_lanes = std::max(most_lanes, allocator.timeline.lanes().size());
+    most_records = std::max(most_records, heap.timeline.streams().size());
   }
 
   Block& allocate(const Request& request) {
-    Block* block = allocator.allocate(request);
+    Block* block = heap.allocate(request);
     REQUIRE(block != nullptr);
     return *block;
   }
 
-  void free(Block& block) { allocator.free(block, /*stream_exists=*/false); }
+  void free(Block& block) { heap.pool.free(block, /*stream_exists=*/false); }
 
   HostDriver& driver = new_device();
-  Allocator allocator{driver, /*heap_id=*/1, kPages * kGranule, /*stitching=*/true,
-                      /*shared=*/false};
-  std::size_t most_lanes = 0;
+  BarePool heap{driver, kPages * kGranule};
+  std::size_t most_records = 0;
 };
 
-TEST_CASE_FIXTURE(Churn, "short-lived streams that allocate leave few lanes") {
+TEST_CASE_FIXTURE(Churn, "short-lived streams that allocate leave few records") {
   const StreamKind kind = either_kind();
   for (std::size_t i = 0; i < kStreams; ++i) {
     with_new_stream(kind, [&](const StreamRef& stream) {
       free(allocate({std::array{KiB, 100 * KiB, 3 * MiB}[i % 3], stream}));
     });
   }
-  CHECK(most_lanes < kFewLanes);
-  CHECK(allocator.ledger.stats().peak_held_bytes <= 8 * MiB);
-  validate(allocator);
+  CHECK(most_records < kFewRecords);
+  CHECK(heap.ledger.stats().peak_held_bytes <= 8 * MiB);
+  heap.validate();
 }
 
-TEST_CASE_FIXTURE(Churn, "short-lived streams that use the blocks of another leave few lanes") {
+TEST_CASE_FIXTURE(Churn, "short-lived streams that use the blocks of another leave few records") {
   const StreamKind kind = either_kind();
   for (std::size_t i = 0; i < kStreams; ++i) {
     with_new_stream(kind, [&](const StreamRef& stream) {
       Block& block = allocate({MiB});
-      Allocator::used_on(block, *allocator.timeline.target(stream).lane);
+      heap.pool.used_on(block, *heap.timeline.target(stream).stream);
       free(block);
     });
   }
-  CHECK(most_lanes < kFewLanes);
-  validate(allocator);
+  CHECK(most_records < kFewRecords);
+  heap.validate();
 }
 
-TEST_CASE_FIXTURE(Churn, "short-lived streams leave few lanes while the heap is never short") {
+TEST_CASE_FIXTURE(Churn, "short-lived streams leave few records while the heap is never short") {
   for (std::size_t i = 0; i < kStreams; ++i) {
     with_new_stream(StreamKind::Lasting, [&](const StreamRef&) { free(allocate({MiB})); });
   }
-  CHECK(most_lanes < kFewLanes);
-  validate(allocator);
+  CHECK(most_records < kFewRecords);
+  heap.validate();
 }
 
-TEST_CASE_FIXTURE(Churn, "short-lived streams that stitch leave few lanes and bounded views") {
+TEST_CASE_FIXTURE(Churn, "short-lived streams that stitch leave few records and bounded aliases") {
   const StreamKind kind = either_kind();
   std::vector<Block*> pages(kPages);
   for (Block*& page : pages) page = &allocate({kGranule});
 
-  // The heap is full, so each pair of holes that are no neighbours needs a view of its own.
+  // The heap is full, so each pair of holes that are no neighbours needs an alias of its own.
   for (std::size_t low = 0; low < kPages; ++low) {
     for (std::size_t high = low + 2; high < kPages; ++high) {
       free(*pages[low]);
@@ -95,17 +92,17 @@ TEST_CASE_FIXTURE(Churn, "short-lived streams that stitch leave few lanes and bo
         std::swap(pages[low], pages[high]);
     }
   }
-  REQUIRE(allocator.ledger.stats().stitched_allocations > Views::kMostIdleViews);
-  CHECK(allocator.views.all().size() == Views::kMostIdleViews);
-  CHECK(most_lanes < kFewLanes);
-  validate(allocator);
+  REQUIRE(heap.ledger.stats().stitched_allocations > Aliases::kMostIdleAliases);
+  CHECK(heap.pages.aliases().all().size() == Aliases::kMostIdleAliases);
+  CHECK(most_records < kFewRecords);
+  heap.validate();
 }
 
-TEST_CASE_FIXTURE(Churn, "a few large views are bounded by their pages") {
+TEST_CASE_FIXTURE(Churn, "a few large aliases are bounded by their pages") {
   std::vector<Block*> pages(kPages);
   for (Block*& page : pages) page = &allocate({kGranule});
 
-  // Every second page but two is a hole, so no two views are the same.
+  // Every second page but two is a hole, so no two aliases are the same.
   constexpr std::size_t kHoles = (kPages / 2) - 2;
   std::size_t most_pages = 0;
   for (std::size_t low = 0; low < kPages; low += 2) {
@@ -118,14 +115,15 @@ TEST_CASE_FIXTURE(Churn, "a few large views are bounded by their pages") {
       for (Block*& page : pages) {
         if (page == nullptr) page = &allocate({kGranule});
       }
-      most_pages = std::max(most_pages, survey(allocator).overhead.mapped_pages - kPages);
+      most_pages =
+          std::max(most_pages, take_snapshot(heap, heap.pool).overhead.mapped_pages - kPages);
     }
   }
-  CHECK(most_pages >= Views::kMostIdlePages);
-  CHECK(most_pages < Views::kMostIdlePages + kHoles);
+  CHECK(most_pages >= Aliases::kMostIdlePages);
+  CHECK(most_pages < Aliases::kMostIdlePages + kHoles);
 }
 
-TEST_CASE_FIXTURE(Churn, "the lane of a destroyed stream outlasts the others while it has work") {
+TEST_CASE_FIXTURE(Churn, "the record of a destroyed stream outlasts the others while it has work") {
   std::optional<Latch> latch;
   Address busy = 0;
   with_new_stream(either_kind(), [&](const StreamRef& stream) {
@@ -134,14 +132,14 @@ TEST_CASE_FIXTURE(Churn, "the lane of a destroyed stream outlasts the others whi
     busy = block.place.address;
     free(block);
   });
-  for (std::size_t i = 0; i < 2 * kFewLanes; ++i) {
+  for (std::size_t i = 0; i < 2 * kFewRecords; ++i) {
     with_new_stream(StreamKind::Lasting, [&](const StreamRef& stream) {
       Block& block = allocate({4 * MiB, stream});
       REQUIRE(block.place.address != busy);
       free(block);
     });
   }
-  CHECK(most_lanes < kFewLanes);
+  CHECK(most_records < kFewRecords);
 
   latch.reset();
   wait_for_all_streams(driver);

@@ -12,7 +12,7 @@ constexpr std::size_t kLimit = 64 * MiB;
 void stress(bool with_libraries, unsigned seed) {
   const bool stitch = either_stitch_mode();
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {.limit = kLimit, .stitch = stitch});
+  const auto heap = runtime().create_heap(driver, {.limit = kLimit, .stitch = stitch});
   std::vector<StreamRef> streams{{}};
   for (int i = 0; i < 2; ++i)
     streams.push_back({driver.streams().create_stream(), StreamKind::Lasting});
@@ -27,8 +27,8 @@ void stress(bool with_libraries, unsigned seed) {
               .large_among_blocks = 3,
               .trims = true,
               .with_libraries = with_libraries});
-  heap->trim();
-  heap->validate();
+  trim(*heap);
+  validate(*heap);
 
   const Stats stats = heap->stats();
   CHECK(stats.allocations == stress.allocations());

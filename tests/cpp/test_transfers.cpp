@@ -4,9 +4,9 @@
 #include <random>
 
 #include "gpuheap/gpuheap.h"
+#include "pinned/pinned_heap.hpp"
 #include "support.hpp"
 #include "transfer/cores.hpp"
-#include "transfer/pinned_heap.hpp"
 #include "transfer/transfers.hpp"
 
 namespace gpuheap::testing {
@@ -39,14 +39,14 @@ void round_trip_in_c(std::uint8_t mark, std::size_t nbytes) {
   CHECK(sent == received);
 }
 
-TEST_CASE("threads share the staging memory and the crew") {
+TEST_CASE("threads share the staging memory and the copy threads") {
   choose_default_driver(DriverKind::Host);
   in_threads(4, [](int number) {
     for (const std::size_t nbytes : {100 * KiB, 700 * KiB, 5 * MiB}) {
       round_trip_in_c(number, nbytes + number);
     }
   });
-  CHECK(staging_heap(DriverKind::Host).stats().live_blocks == 0);
+  CHECK(runtime().staging_heap(DriverKind::Host).stats().live_blocks == 0);
 }
 
 TEST_CASE("subscribers that make every call come and go while threads allocate") {
@@ -71,8 +71,8 @@ TEST_CASE("subscribers that make every call come and go while threads allocate")
 
 TEST_CASE("pinned blocks keep their content among threads, transfers and trims") {
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {});
-  PinnedHeap& pinned = pinned_heap(DriverKind::Host);
+  const auto heap = runtime().create_heap(driver, {});
+  PinnedHeap& pinned = runtime().pinned_heap(DriverKind::Host);
   in_threads(4, [&](int number) {
     std::mt19937 random(number);
     const OwnedStream stream(*heap);
@@ -96,9 +96,9 @@ TEST_CASE("pinned blocks keep their content among threads, transfers and trims")
 
 TEST_CASE("a download whose wait fails does not return while the stream may still write") {
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {});
+  const auto heap = runtime().create_heap(driver, {});
   const DeviceRows block{driver, {heap->allocate({KiB}), KiB}};
-  PinnedHeap& pinned = pinned_heap(DriverKind::Host);
+  PinnedHeap& pinned = runtime().pinned_heap(DriverKind::Host);
   const Address destination = pinned.allocate(KiB, &driver);
   Latch latch(driver, {});
   constexpr long kTheWait = 3;  // After asking about a capture, and the copy.
@@ -114,9 +114,9 @@ TEST_CASE("a download whose wait fails does not return while the stream may stil
 
 TEST_CASE("a pinned block stays guarded when one of its fences cannot be asked") {
   HostDriver& driver = new_device();
-  const auto heap = create_heap(driver, {});
+  const auto heap = runtime().create_heap(driver, {});
   const OwnedStream stream(*heap);
-  PinnedHeap& pinned = pinned_heap(DriverKind::Host);
+  PinnedHeap& pinned = runtime().pinned_heap(DriverKind::Host);
   const Address block = pinned.allocate(KiB, &driver);
   const auto keep = [&] { pinned.keep_for(block, driver, stream.ref().handle); };
   keep();

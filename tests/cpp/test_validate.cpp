@@ -9,24 +9,23 @@ namespace {
 struct Records {
   Records() {
     std::array<Block*, 4> blocks{};
-    for (Block*& block : blocks) block = allocator.allocate({4 * MiB});
-    allocator.free(*blocks[0], false);
-    allocator.free(*blocks[2], false);
+    for (Block*& block : blocks) block = heap.allocate({4 * MiB});
+    heap.pool.free(*blocks[0], false);
+    heap.pool.free(*blocks[2], false);
     plain = blocks[1];
     other = blocks[3];
-    stitched = allocator.allocate({8 * MiB});
-    tiny = allocator.allocate({100});
-    parked = allocator.allocate({100 * KiB});
-    Allocator::used_on(*parked,
-                       *allocator.timeline.target({driver.streams().create_stream()}).lane);
-    allocator.free(*parked, false);
-    hole = plain->lane->free.in(Arena::Small).begin()->second;
-    REQUIRE(stitched->place.view != nullptr);
-    REQUIRE_NOTHROW(validate(allocator));
+    stitched = heap.allocate({8 * MiB});
+    tiny = heap.allocate({100});
+    parked = heap.allocate({100 * KiB});
+    heap.pool.used_on(*parked, *heap.timeline.target({driver.streams().create_stream()}).stream);
+    heap.pool.free(*parked, false);
+    hole = plain->cache->free.in(Region::Small).begin()->second;
+    REQUIRE(stitched->place.alias != nullptr);
+    REQUIRE_NOTHROW(heap.validate());
   }
 
   HostDriver& driver = new_device();
-  Allocator allocator{driver, /*heap_id=*/1, 32 * MiB, /*stitching=*/true, /*shared=*/false};
+  BarePool heap{driver, 32 * MiB};
   Block* plain;
   Block* other;
   Block* stitched;
@@ -43,38 +42,39 @@ struct Damage {
 const Damage kDamages[] = {
     {"extents tile their range", [](Records& r) { r.plain->place.pieces->span.end -= 512; }},
     {"exactly the extents that are not vacant have pages",
-     [](Records& r) { r.allocator.pages.release(r.plain->place.pieces->span); }},
+     [](Records& r) { r.heap.pages.release(r.plain->place.pieces->span); }},
     {"unused extents are indexed by size",
-     [](Records& r) { r.hole->lane->free.in(Arena::Small).clear(); }},
+     [](Records& r) { r.hole->cache->free.in(Region::Small).clear(); }},
     {"the indexes hold nothing but unused extents",
-     [](Records& r) { r.hole->lane->free.in(Arena::Large)[{1, 1}] = r.plain->place.pieces; }},
-    {"a lane knows its latest free", [](Records& r) { r.hole->epoch = kForever; }},
-    {"the device's lane has only clean memory",
+     [](Records& r) { r.hole->cache->free.in(Region::Large)[{1, 1}] = r.plain->place.pieces; }},
+    {"a stream knows its latest free", [](Records& r) { r.hole->epoch = kForever; }},
+    {"the device's cache has only clean memory",
      [](Records& r) {
-       r.allocator.extents.hand_over(*r.hole, r.allocator.timeline.device_lane(), 1);
+       const_cast<Extents&>(r.heap.pool.extents())
+           .hand_over(*r.hole, r.heap.pool.caches().device(), 1);
      }},
-    {"a block is found by its address", [](Records& r) { r.plain->place.address += 256; }},
+    {"a block is found by its address", [](Records& r) { r.plain->address += 256; }},
     {"a block holds what was asked for", [](Records& r) { ++r.plain->requested; }},
-    {"a lane knows its recent block", [](Records& r) { r.plain->lane->recent = r.plain; }},
+    {"a cache knows its recent block", [](Records& r) { r.plain->cache->recent = r.plain; }},
     {"a block's pieces add up to its size",
      [](Records& r) { r.stitched->place.pieces->next_piece = nullptr; }},
     {"no two blocks share an extent",
      [](Records& r) { r.plain->place.pieces->next_piece = r.plain->place.pieces; }},
-    {"a block without a view is one extent, at its home address",
+    {"a block without an alias is one extent, at its home address",
      [](Records& r) { std::swap(r.plain->place.pieces, r.other->place.pieces); }},
     {"every used extent belongs to a block or a slab",
-     [](Records& r) { r.allocator.extents.take(*r.hole, r.hole->span); }},
+     [](Records& r) { const_cast<Extents&>(r.heap.pool.extents()).take(*r.hole, r.hole->span); }},
     {"a tiny block is a slot of its slab", [](Records& r) { r.tiny->size *= 2; }},
     {"a slab's free slots are those without a block",
      [](Records& r) { r.tiny->place.slab->free_slots |= 1U; }},
-    {"a view shows exactly its block's pieces",
-     [](Records& r) { r.stitched->place.view->span.begin += kGranule; }},
-    {"a view is idle or belongs to one block",
-     [](Records& r) { r.allocator.views.acquire({r.plain->place.pieces->span}); }},
-    {"a lane counts what refers to it", [](Records& r) { --r.plain->lane->references; }},
-    {"a parked block stands in the queue of every lane", [](Records& r) { ++r.parked->waits; }},
+    {"an alias shows exactly its block's pieces",
+     [](Records& r) { r.stitched->place.alias->span.begin += kGranule; }},
+    {"an alias is idle or belongs to one block",
+     [](Records& r) { r.heap.pages.aliases().acquire({r.plain->place.pieces->span}); }},
+    {"a stream counts what refers to it", [](Records& r) { --r.plain->cache->stream.references; }},
+    {"a parked block stands in the queue of every stream", [](Records& r) { ++r.parked->waits; }},
     {"held bytes are the sum of all pages and segments",
-     [](Records& r) { r.allocator.ledger.took({0, kGranule}, Arena::Large); }},
+     [](Records& r) { r.heap.ledger.took({{0, kGranule}, Region::Large}); }},
     {"live bytes and blocks are the sum of all live blocks",
      [](Records& r) { --r.plain->requested; }},
 };
@@ -83,7 +83,7 @@ TEST_CASE("validate names the invariant that damaged records break") {
   for (const Damage& damage : kDamages) {
     Records records;
     damage.inflict(records);
-    CHECK_THROWS_WITH_AS(validate(records.allocator), doctest::Contains(damage.invariant), Error);
+    CHECK_THROWS_WITH_AS(records.heap.validate(), doctest::Contains(damage.invariant), Error);
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/error.hpp"
 #include "heap/heap.hpp"
+#include "heap/inspecting.hpp"
 
 namespace gpuheap::testing {
 
@@ -15,12 +16,12 @@ class Levels {
  public:
   // Takes one reading of each, and returns them as text.
   std::string read(Heap& heap) {
-    const Survey::Overhead overhead = heap.survey().overhead;
+    const Snapshot::Overhead overhead = take_snapshot(heap).overhead;
     const struct mallinfo2 from_malloc = mallinfo2();
     return add("malloc KiB", (from_malloc.uordblks + from_malloc.hblkhd) / KiB, 256) +
            add("process KiB", anonymous_kibibytes(), 8192) +
            add("addresses MiB", overhead.address_bytes / MiB, 2048) +
-           add("mapped pages", overhead.mapped_pages, 256) + add("lanes", overhead.lanes, 32) +
+           add("mapped pages", overhead.mapped_pages, 256) + add("lanes", overhead.streams, 32) +
            add("events", overhead.fences, 32);
   }
 

@@ -5,7 +5,10 @@
 #include "../cpp/stress.hpp"
 #include "device.hpp"
 #include "driver/host/host_driver.hpp"
+#include "heap/closing.hpp"
+#include "heap/reclaiming.hpp"
 #include "levels.hpp"
+#include "runtime/runtime.hpp"
 
 namespace gpuheap::testing {
 namespace {
@@ -35,7 +38,7 @@ std::vector<StreamRef> eight_streams(Driver& driver) {
 
 void soak(std::uint64_t operations, std::uint64_t seed) {
   const std::unique_ptr<StreamWork> work = open_device();
-  const auto heap = create_heap(work->driver(), {});
+  const auto heap = runtime().create_heap(work->driver(), {});
   const std::vector<StreamRef> streams = eight_streams(work->driver());
   Stress stress(*work, *heap, streams);
   Levels levels;
@@ -44,7 +47,7 @@ void soak(std::uint64_t operations, std::uint64_t seed) {
   const std::uint64_t steps = (operations + (runs * kThreads) - 1) / (runs * kThreads);
   for (std::uint64_t run = 0; run < runs;) {
     for (const auto [limit, trims] : kPhases) {
-      if (trims) heap->trim();
+      if (trims) trim(*heap);
       heap->set_limit({.limit = limit});
       heap->reset_peaks();
       stress.run({.seed = (seed * runs) + run++,
@@ -62,7 +65,7 @@ void soak(std::uint64_t operations, std::uint64_t seed) {
   }
   levels.require_level();
 
-  heap->trim();
+  trim(*heap);
   const Stats stats = heap->stats();
   std::cout << stats.allocations << " blocks, " << stats.stitched_allocations << " stitched, "
             << stress.refusals() << " refused at the limit\n";
@@ -71,7 +74,7 @@ void soak(std::uint64_t operations, std::uint64_t seed) {
   require(stress.refusals() > 0 && (stats.stitched_allocations > 0 || !heap->stitching()),
           "The run was too short to reach the limit and to stitch.");
 
-  heap->close();
+  close_heap(*heap);
   if (auto* host = dynamic_cast<HostDriver*>(&work->driver())) {
     require(host->inventory() == HostDriver::Inventory{.streams = streams.size() - 1},
             "The heap has not given everything back to the driver.");

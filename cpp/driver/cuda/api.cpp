@@ -1,7 +1,6 @@
 #include "driver/cuda/api.hpp"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -22,9 +21,6 @@ namespace {
 
 std::atomic<bool> initialised{false};
 std::atomic<int> initialising{0};  // A child would wait for locks that these threads hold in CUDA.
-
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { forked_after_cuda = initialised || initialising > 0; });
 
 void* library() {
   // Once: a search that fails is slow, and every call that names no driver would repeat it.
@@ -180,5 +176,7 @@ CudaScope::~CudaScope() {
   CUcontext ours = nullptr;
   if (pushed_) api_.cuCtxPopCurrent(&ours);
 }
+
+void note_fork_in_child() { forked_after_cuda = initialised || initialising > 0; }
 
 }  // namespace gpuheap

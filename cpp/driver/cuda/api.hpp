@@ -100,6 +100,7 @@ void* optional_cuda_call(const char* symbol);  // Null where the driver lacks it
 int cuda_device_count();  // Initialises CUDA.
 
 extern std::atomic<bool> forked_after_cuda;
+void note_fork_in_child();
 [[noreturn]] void refuse_forked();
 
 // Throws in a child that was forked after CUDA began, where the inherited context is unusable.

@@ -1,10 +1,16 @@
 #include "gpuheap/detail/adapter.h"
 
 #include "base/error.hpp"
-#include "heap/library_contexts.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/observing.hpp"
+#include "heap/outside_use.hpp"
 #include "heap/pressure.hpp"
-#include "heap/registry.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "heap/reclaiming.hpp"
+#include "heap/shortage.hpp"
+#include "pinned/pinned_heap.hpp"
+#include "runtime/library_contexts.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/streams.hpp"
 
 struct gpuheapAdapterGraph {
   std::shared_ptr<gpuheap::DeclaredCapture> capture;
@@ -35,10 +41,10 @@ StreamRef stream_for(const Heap& heap, const gpuheapAdapterStream& stream) {
           stream.device == heap.driver().device() ? nullptr : &open_driver("cuda", stream.device)};
 }
 
-PinnedHeap& pinned() { return pinned_heap(DriverKind::Cuda); }
+PinnedHeap& pinned() { return runtime().pinned_heap(DriverKind::Cuda); }
 
-gpuheapAdapterRegion describe(Span span, Arena arena) {
-  return {span.begin, span.size(), arena == Arena::Small ? 1 : 0};
+gpuheapAdapterRegion describe(Span span, Region region) {
+  return {span.begin, span.size(), region == Region::Small ? 1 : 0};
 }
 
 }  // namespace
@@ -47,7 +53,8 @@ const char* gpuheapAdapterError() { return last_error.c_str(); }
 
 int gpuheapAdapterOpen(int device, gpuheapHeap** heap) {
   return guarded([&] {
-    *heap = reinterpret_cast<gpuheapHeap*>(shared_heap(open_driver("cuda", device)).get());
+    *heap =
+        reinterpret_cast<gpuheapHeap*>(runtime().shared_heap(open_driver("cuda", device)).get());
   });
 }
 
@@ -67,7 +74,7 @@ int gpuheapAdapterAllocate(gpuheapHeap* heap, const gpuheapAdapterRequest* reque
 
 gpuheapAdapterFreed gpuheapAdapterFree(gpuheapHeap* heap, void* ptr) {
   const FreedBlock freed = unwrap(heap).try_free(address_of(ptr));
-  return {freed.requested, pointer_to(freed.stream), unwrap(heap).inherited() ? 1 : 0};
+  return {freed.requested, pointer_to(freed.stream), unwrap(heap).forks() > 0 ? 1 : 0};
 }
 
 int gpuheapAdapterUsedOn(gpuheapHeap* heap, void* ptr, gpuheapAdapterStream stream, int* found) {
@@ -78,12 +85,13 @@ int gpuheapAdapterUsedOn(gpuheapHeap* heap, void* ptr, gpuheapAdapterStream stre
 
 int gpuheapAdapterFindSegment(gpuheapHeap* heap, void* ptr, gpuheapAdapterRegion* segment) {
   return guarded([&] {
-    *segment = describe(unwrap(heap).find_segment(address_of(ptr)).value_or(Span{}), Arena::Large);
+    *segment =
+        describe(find_segment(unwrap(heap), address_of(ptr)).value_or(Span{}), Region::Large);
   });
 }
 
 int gpuheapAdapterTrim(gpuheapHeap* heap) {
-  return guarded([&] { unwrap(heap).trim(); });
+  return guarded([&] { trim(unwrap(heap)); });
 }
 
 int gpuheapAdapterAllowPeer(gpuheapHeap* heap, int peer) {
@@ -91,7 +99,7 @@ int gpuheapAdapterAllowPeer(gpuheapHeap* heap, int peer) {
 }
 
 int gpuheapAdapterEmptyCache(gpuheapHeap* heap, int last_resort) {
-  return guarded([&] { unwrap(heap).empty_cache(Library::PyTorch, last_resort != 0); });
+  return guarded([&] { empty_cache(unwrap(heap), Library::PyTorch, last_resort != 0); });
 }
 
 int gpuheapAdapterServesContext(gpuheapHeap* heap) {
@@ -116,17 +124,17 @@ int gpuheapAdapterMayBeCapturing(gpuheapHeap* heap) {
 
 int gpuheapAdapterPromiseRoom(gpuheapHeap* heap, size_t nbytes, size_t ceiling, size_t* granted) {
   return guarded([&] {
-    *granted = unwrap(heap).promise_room(
-        {.nbytes = nbytes, .library = Library::PyTorch, .ceiling = ceiling});
+    *granted = promise_room(unwrap(heap),
+                            {.nbytes = nbytes, .library = Library::PyTorch, .ceiling = ceiling});
   });
 }
 
-void gpuheapAdapterEndPromise(gpuheapHeap* heap) { unwrap(heap).end_promise(); }
+void gpuheapAdapterEndPromise(gpuheapHeap* heap) { end_promise(unwrap(heap)); }
 
 int gpuheapAdapterSetOutsideUse(gpuheapHeap* heap, const gpuheapAdapterUse* use) {
   return guarded([&] {
-    unwrap(heap).set_outside_use(
-        {use->live_bytes, use->live_blocks, use->held_bytes, use->allocations});
+    set_outside_use(unwrap(heap),
+                    {use->live_bytes, use->live_blocks, use->held_bytes, use->allocations});
   });
 }
 
@@ -135,17 +143,19 @@ uint32_t gpuheapAdapterTakeStack() { return journal::stack_if_wanted(); }
 void gpuheapAdapterNoteAllocated(gpuheapHeap* heap, uintptr_t address, size_t nbytes, void* stream,
                                  uint32_t stack) {
   ignoring_errors([&] {
-    unwrap(heap).note_outside_block({address, nbytes, address_of(stream), Library::PyTorch}, stack);
+    note_outside_block(unwrap(heap), {address, nbytes, address_of(stream), Library::PyTorch},
+                       stack);
   });
 }
 
 void gpuheapAdapterNoteFreed(uintptr_t address, uint32_t stack) {
   if (journal::active()) journal::freed(address, stack);
+  journal::wait_for_room();
 }
 
 const char* gpuheapAdapterExplainShortage(gpuheapHeap* heap, size_t nbytes, const char* headline) {
   const bool failed =
-      guarded([&] { last_error = unwrap(heap).explain_shortage(nbytes, headline); }) != 0;
+      guarded([&] { last_error = explain_shortage(unwrap(heap), nbytes, headline); }) != 0;
   return failed ? headline : last_error.c_str();
 }
 
@@ -157,8 +167,8 @@ int gpuheapAdapterGetState(gpuheapHeap* heap, gpuheapAdapterState* state) {
               .limit = self.limit(),
               .live_bytes = stats.live_bytes,
               .held_bytes = stats.held_bytes,
-              .idle_bytes = self.idle_bytes(),
-              .other_libraries_bytes = self.held_for_others(Library::PyTorch),
+              .idle_bytes = usage(self).idle_bytes,
+              .other_libraries_bytes = held_for_others(self, Library::PyTorch),
               .stitching = self.stitching() ? 1 : 0};
   });
 }
@@ -167,12 +177,12 @@ int gpuheapAdapterSurvey(gpuheapHeap* heap, void* context,
                          void (*region)(void*, const gpuheapAdapterRegion*),
                          void (*block)(void*, const gpuheapAdapterBlock*)) {
   return guarded([&] {
-    const Survey survey = unwrap(heap).survey();
-    auto next = survey.blocks.begin();
-    for (const auto& [span, arena] : survey.regions) {
-      const gpuheapAdapterRegion described = describe(span, arena);
+    const Snapshot snapshot = take_snapshot(unwrap(heap));
+    auto next = snapshot.blocks.begin();
+    for (const Segment& segment : snapshot.segments) {
+      const gpuheapAdapterRegion described = describe(segment.span, segment.region);
       region(context, &described);
-      for (; next != survey.blocks.end() && next->span.begin < span.end; ++next) {
+      for (; next != snapshot.blocks.end() && next->span.begin < segment.span.end; ++next) {
         const gpuheapAdapterBlock entry{next->span.begin, next->span.size(), next->requested,
                                         pointer_to(next->stream), next->live ? 1 : 0};
         block(context, &entry);
@@ -184,8 +194,8 @@ int gpuheapAdapterSurvey(gpuheapHeap* heap, void* context,
 int gpuheapAdapterObserveHeld(gpuheapHeap* heap, void* context,
                               void (*observer)(void*, const gpuheapAdapterRegion*, int)) {
   return guarded([&] {
-    unwrap(heap).observe_held([=](Span memory, Arena arena, bool taken) {
-      const gpuheapAdapterRegion region = describe(memory, arena);
+    observe_held(unwrap(heap), [=](Segment memory, bool taken) {
+      const gpuheapAdapterRegion region = describe(memory.span, memory.region);
       observer(context, &region, taken ? 1 : 0);
     });
   });

@@ -1,6 +1,7 @@
 #include "frontends/python/allocation.hpp"
 
 #include "base/error.hpp"
+#include "heap/closing.hpp"
 #include "transfer/ordering.hpp"
 
 namespace gpuheap::bindings {
@@ -73,11 +74,11 @@ void StreamHold::note_collection() const {
 Claim::Claim(std::shared_ptr<Allocation> allocation)
     : stream_hold(allocation), allocation_(std::move(allocation)) {
   allocation_->require_usable();
-  allocation_->heap()->claim();
+  begin_claim(*allocation_->heap());
 }
 
 Claim::~Claim() {
-  if (allocation_->heap()->end_claim()) close_when_done(allocation_->heap());
+  if (end_claim(*allocation_->heap())) close_when_done(allocation_->heap());
 }
 
 }  // namespace gpuheap::bindings

@@ -3,7 +3,8 @@
 #include <nanobind/nanobind.h>
 
 #include "base/lazy.hpp"
-#include "heap/registry.hpp"
+#include "runtime/runtime.hpp"
+#include "runtime/streams.hpp"
 
 namespace gpuheap::bindings {
 

@@ -22,8 +22,9 @@ nb::handle find_arguments;  // For the life of the process.
 // `prepare_gpu` gives the context and the kernel, or None.
 void start(bool precise, bool guard, bool guard_before, nb::handle prepare_gpu,
            nb::handle arguments_of) {
-  GuardMode guard_mode = GuardMode::RedZones;
-  if (guard || guard_before) guard_mode = guard ? GuardMode::GuardAfter : GuardMode::GuardBefore;
+  check::GuardMode guard_mode = check::GuardMode::RedZones;
+  if (guard || guard_before)
+    guard_mode = guard ? check::GuardMode::GuardAfter : check::GuardMode::GuardBefore;
   find_arguments = arguments_of.inc_ref();
   check::start({guard_mode, precise}, [prepare = prepare_gpu.inc_ref()](Driver& driver) {
     if (kind_of(driver) == DriverKind::Host) return host_sweeper(driver);

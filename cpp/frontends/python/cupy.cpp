@@ -8,8 +8,8 @@
 #include "base/object_pool.hpp"
 #include "driver/known_captures.hpp"
 #include "frontends/python/libraries.hpp"
-#include "heap/library_contexts.hpp"
 #include "record/events.hpp"
+#include "runtime/library_contexts.hpp"
 
 namespace gpuheap::bindings {
 namespace {

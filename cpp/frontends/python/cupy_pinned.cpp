@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "frontends/python/libraries.hpp"
-#include "heap/library_contexts.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "pinned/pinned_heap.hpp"
+#include "runtime/library_contexts.hpp"
 
 namespace gpuheap::bindings {
 namespace {
 
-PinnedHeap& heap() { return pinned_heap(DriverKind::Cuda); }
+PinnedHeap& heap() { return runtime().pinned_heap(DriverKind::Cuda); }
 
 // What CuPy expects of a `PinnedMemory`.
 struct CuPyPinnedMemory {

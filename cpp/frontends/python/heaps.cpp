@@ -4,6 +4,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "frontends/python/arguments.hpp"
+#include "heap/closing.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/private_ranges.hpp"
+#include "heap/reclaiming.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -19,19 +23,19 @@ void bind_private_ranges(nb::class_<HeapHandle>& heap_class) {
   heap_class
       .def("_reserve_private",
            [](Self self, std::size_t size) {
-             const Span range = self.heap->reserve_private(size);
+             const Span range = reserve_private(*self.heap, size);
              return std::pair(range.begin, range.size());
            })
       .def("_commit_private",
            [](Self self, Address at, std::size_t size, std::size_t page_size) {
-             self.heap->commit_private({at, at + size}, page_size);
+             commit_private(*self.heap, {at, at + size}, page_size);
            })
       .def("_release_private",
            [](Self self, Address at, std::size_t size) {
-             self.heap->release_private({at, at + size});
+             release_private(*self.heap, {at, at + size});
            })
       .def("_unreserve_private", [](Self self, Address at, std::size_t size) {
-        self.heap->unreserve_private({at, at + size});
+        unreserve_private(*self.heap, {at, at + size});
       });
 }
 
@@ -51,13 +55,14 @@ nb::tuple to_tuple(const Stats& stats) {
 void bind_heaps(nb::module_& module) {
   nb::class_<HeapHandle> heap_class(module, "Heap");
   heap_class
-      .def("__init__",
-           [](HeapHandle* self, Driver& driver) { new (self) HeapHandle{shared_heap(driver)}; })
+      .def("__init__", [](HeapHandle* self,
+                          Driver& driver) { new (self) HeapHandle{runtime().shared_heap(driver)}; })
       .def(
           "__init__",
           [](HeapHandle* self, Driver& driver, std::optional<std::size_t> limit,
              std::optional<double> share, bool stitch) {
-            new (self) HeapHandle{create_heap(driver, options_from(limit, share, stitch))};
+            new (self)
+                HeapHandle{runtime().create_heap(driver, options_from(limit, share, stitch))};
           },
           "driver"_a, "limit"_a.none(), "share"_a.none(), "stitch"_a)
       .def_prop_ro("device", [](Self self) { return self.heap->driver().device(); })
@@ -78,18 +83,18 @@ void bind_heaps(nb::module_& module) {
           },
           "Make a stream on the heap's device.")
       .def(
-          "trim", [](Self self) { self.heap->trim(); },
+          "trim", [](Self self) { trim(*self.heap); },
           "Give back whatever can be given back. It may wait for streams.")
       .def(
-          "validate", [](Self self) { self.heap->validate(); },
+          "validate", [](Self self) { validate(*self.heap); },
           "Raise `gpuheap.Error` if any inner invariant is broken.")
       .def(
           "reset_peaks", [](Self self) { self.heap->reset_peaks(); },
           "Start the peak statistics again from the present values.")
-      .def("_close", [](Self self) { self.heap->close(); })
+      .def("_close", [](Self self) { close_heap(*self.heap); })
       .def("_stats", [](Self self) { return to_tuple(self.heap->stats()); })
       .def("_find_pages", [](Self self, Address address) {
-        BlockPages found = self.heap->find_pages(address);
+        BlockPages found = find_pages(*self.heap, address);
         return std::pair(std::move(found.pages), found.offset);
       });
   bind_private_ranges(heap_class);
@@ -98,7 +103,7 @@ void bind_heaps(nb::module_& module) {
   module.def(
       "configure_shared_heaps",
       [](std::optional<std::size_t> limit, std::optional<double> share, bool stitch) {
-        configure_shared_heaps(options_from(limit, share, stitch));
+        runtime().configure_shared_heaps(options_from(limit, share, stitch));
       },
       "limit"_a.none(), "share"_a.none(), "stitch"_a);
   module.def(

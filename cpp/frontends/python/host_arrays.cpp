@@ -4,7 +4,7 @@
 
 #include "base/error.hpp"
 #include "frontends/python/interrupts.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "pinned/pinned_heap.hpp"
 
 namespace gpuheap::bindings {
 namespace {

@@ -193,7 +193,7 @@ void bind_interrupts() {
         return 0;
       },
       nullptr);
-  pthread_atfork(nullptr, nullptr, restart_in_child);
+  runtime().forks().add({.in_child = restart_in_child});
 }
 
 }  // namespace gpuheap::bindings

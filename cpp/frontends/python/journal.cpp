@@ -7,6 +7,8 @@
 #include "base/run_folder.hpp"
 #include "frontends/python/bindings.hpp"
 #include "frontends/python/interrupts.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/observing.hpp"
 #include "heap/pressure.hpp"
 
 namespace gpuheap::bindings {
@@ -44,7 +46,7 @@ void begin_recording(const nb::bytes& folder) {
   // The watch keeps the journal going, so that the heaps are known before the ring is opened.
   const journal::WatchId watch = journal::begin_watch();
   const Rollback done([&] { journal::end_watch(watch); });
-  show_heaps_to_journal();
+  for (const auto heaps = runtime().heaps(); const auto& heap : *heaps) show_to_journal(*heap);
   journal::begin_recording(folder.c_str());
 }
 
@@ -59,7 +61,7 @@ void set_explainer(nb::handle explain) {
   set_shortage_explainer([explain](Heap& heap, const std::string& headline) {
     std::string text = headline;
     call_python([&] {
-      const auto [arenas, outside] = heap.held_apart();
+      const auto [idle, arenas, outside] = usage(heap);
       const nb::object explained =
           explain(text_of(headline), nb::cast(heap.driver(), nb::rv_policy::reference),
                   to_tuple(heap.stats()), arenas, outside.held_bytes - outside.live_bytes,

@@ -8,6 +8,10 @@
 #include <nanobind/stl/string_view.h>
 
 #include "base/error.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/outside_use.hpp"
+#include "heap/reclaiming.hpp"
+#include "heap/shortage.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -38,8 +42,8 @@ class LibraryHeap {
     heap_->used_on(address, stream_ref(stream, lasting));
   }
 
-  void empty_cache() { heap_->empty_cache(library_); }
-  void hold_back_frees() { heap_->hold_back_frees(); }
+  void empty_cache() { gpuheap::empty_cache(*heap_, library_); }
+  void hold_back_frees() { gpuheap::hold_back_frees(*heap_); }
 
   void free(Address address, std::optional<StreamHandle> stream) {
     // It fails where no stream may be named: in a host function, a forked child or a lost context.
@@ -51,23 +55,23 @@ class LibraryHeap {
   void observe_block(Address address, std::size_t nbytes, StreamHandle stream) {
     const StackId stack = journal::stack_if_wanted();
     if (nbytes == 0) return journal::freed(address, stack);
-    heap_->note_outside_block({address, nbytes, stream, library_}, stack);
+    note_outside_block(*heap_, {address, nbytes, stream, library_}, stack);
   }
 
   void observe_use(std::size_t live_bytes, std::size_t live_blocks, std::size_t held_bytes,
                    std::size_t allocations) {
-    heap_->set_outside_use({live_bytes, live_blocks, held_bytes, allocations}, library_);
+    set_outside_use(*heap_, {live_bytes, live_blocks, held_bytes, allocations}, library_);
   }
 
   std::string explain_shortage(std::size_t nbytes, const std::string& headline) {
-    return heap_->explain_shortage(nbytes, headline);
+    return gpuheap::explain_shortage(*heap_, nbytes, headline);
   }
 
-  std::size_t idle_bytes() { return heap_->idle_bytes(); }
+  std::size_t idle_bytes() { return usage(*heap_).idle_bytes; }
 
   // Its start and size.
   std::optional<std::pair<Address, std::size_t>> block_around(Address address) {
-    const Location found = heap_->locate(address);
+    const Location found = locate(*heap_, address);
     if (found.kind != Location::Kind::Block) return std::nullopt;
     return std::pair(found.span.begin, found.span.size());
   }

@@ -1,7 +1,5 @@
 // NumPy's data allocator, on the host driver.
 
-#include <pthread.h>
-
 #include <cstring>
 #include <unordered_map>
 
@@ -9,6 +7,7 @@
 #include "driver/host/memory.hpp"
 #include "frontends/python/array_pages.hpp"
 #include "frontends/python/libraries.hpp"
+#include "heap/reclaiming.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -182,14 +181,14 @@ void hook_numpy(const HeapHandle& heap, const nb::capsule& table) {
   const auto* earlier = static_cast<Handler*>(PyCapsule_GetPointer(capsule, kHandlerCapsule));
   if (earlier == nullptr) throw nb::python_error();
 
-  heap.heap->trim();
+  trim(*heap.heap);
   if (heap.heap->stats().held_bytes > 0) {
     throw Error("The host heap is already in use. Ask for NumPy before allocating from it.");
   }
   HostMemory::keep_pages_private();
   arrays = new Arrays(heap.heap, *earlier);
-  pthread_atfork([] { arrays->before_fork(); }, [] { arrays->resume_in_parent(); },
-                 [] { arrays->restart_in_child(); });
+  runtime().forks().add({[] { arrays->before_fork(); }, [] { arrays->resume_in_parent(); },
+                         [] { arrays->restart_in_child(); }});
   PyCapsule_SetPointer(capsule, &handler);
 }
 

@@ -3,7 +3,7 @@
 #include "base/error.hpp"
 #include "frontends/python/arguments.hpp"
 #include "frontends/python/host_arrays.hpp"
-#include "transfer/pinned_heap.hpp"
+#include "pinned/pinned_heap.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -76,7 +76,7 @@ const std::array<PyType_Slot, 3> kBufferSlots{
      {0, nullptr}}};
 
 nb::object allocate(nb::handle nbytes, nb::handle driver) {
-  PinnedHeap& heap = pinned_heap(driver_or_default(driver));
+  PinnedHeap& heap = runtime().pinned_heap(driver_or_default(driver));
   nb::object buffer = nb::inst_alloc(type_of<PinnedBuffer>());
   new (nb::inst_ptr<PinnedBuffer>(buffer)) PinnedBuffer(heap, to_size(nbytes));
   nb::inst_mark_ready(buffer);
@@ -108,18 +108,22 @@ void bind_pinned(nb::module_& module) {
              "Allocate host memory that a device copies from and to at full speed.");
   module.def(
       "pinned_stats",
-      [](nb::handle driver) { return to_tuple(pinned_heap(driver_or_default(driver)).stats()); },
+      [](nb::handle driver) {
+        return to_tuple(runtime().pinned_heap(driver_or_default(driver)).stats());
+      },
       "driver"_a.none());
   module.def(
       "staging_stats",
-      [](nb::handle driver) { return to_tuple(staging_heap(driver_or_default(driver)).stats()); },
+      [](nb::handle driver) {
+        return to_tuple(runtime().staging_heap(driver_or_default(driver)).stats());
+      },
       "driver"_a.none());
   module.def(
       "trim_pinned",
       [](nb::handle driver) {
         drop_finished_sources();
-        pinned_heap(driver_or_default(driver)).trim();
-        staging_heap(driver_or_default(driver)).trim();
+        runtime().pinned_heap(driver_or_default(driver)).trim();
+        runtime().staging_heap(driver_or_default(driver)).trim();
       },
       nb::kw_only(), "driver"_a = nb::none(),
       "Give back idle pinned memory, that for staging too. It may wait for every stream.");

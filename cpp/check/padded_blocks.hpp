@@ -1,0 +1,51 @@
+#pragma once
+
+// The checker's dealings with a heap's pool. A padded block has room around the program's bytes,
+// and stays out of the pool after its free until the checker releases it. It comes from memory that
+// no work can touch, so the checker may write to it at once. None of these calls waits for a
+// stream.
+//
+// Where the program's bytes lie in a guard slot or outside the heap, the pool's block is a token of
+// the smallest size, which counts in the statistics and knows the streams.
+
+#include "heap/heap.hpp"
+
+namespace gpuheap::check {
+
+inline constexpr std::size_t kRedZone = 512;
+
+enum class GuardMode : std::uint8_t {
+  RedZones,
+  GuardAfter,  // Red zones too, where the unmapped addresses leave room.
+  GuardBefore,
+  Outside,  // Memory that the caller took from the driver itself.
+};
+
+enum class Release : std::uint8_t {
+  InOrder,   // An ordinary free.
+  Idle,      // No work can touch the room any more.
+  Poisoned,  // And all of it is poisoned.
+};
+
+struct Layout {
+  Span span;  // The program's bytes.
+  Span room;  // Those and the red zones.
+  GuardMode guard_mode = GuardMode::RedZones;
+  std::size_t footprint = 0;
+  bool poisoned = false;  // The whole room is, from an earlier block.
+};
+
+// Empty if there is no room without a wait, or the request's stream is capturing a graph.
+std::optional<Layout> take_padded(Heap& heap, const Request& request, GuardMode guard_mode,
+                                  Address outside = 0);
+// For a request of the same size, once no work can touch the freed block. False if it does not suit
+// the request, or the stream is capturing.
+bool renew_padded(Heap& heap, Address address, const Request& request) noexcept;
+void withdraw_padded(Heap& heap, Address address) noexcept;  // Frees one that no program has got.
+void release_padded(Heap& heap, Address address, Release how) noexcept;
+
+// Free memory may have been written to, as when an unchecked block was handed out.
+void forget_poison(Heap& heap) noexcept;
+void release_guard_slots(Heap& heap);
+
+}  // namespace gpuheap::check

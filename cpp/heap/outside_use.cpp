@@ -1,0 +1,39 @@
+#include "heap/outside_use.hpp"
+
+#include "heap/locked_heap.hpp"
+
+namespace gpuheap {
+
+std::size_t promise_room(Heap& heap, const Request& request) {
+  LockedHeap locked(heap);
+  const auto is_promised_away = [&] {
+    const std::uint64_t thread = locked.memory().promised_to;
+    return thread != 0 && thread != this_threads_number();
+  };
+  for (Backoff backoff; is_promised_away();) locked.pause(backoff);
+  HeapMemory& memory = locked.memory();
+  memory.ledger.set_promised(0);
+  const std::size_t room = memory.ledger.room_under_limits(memory.pool.whole_ceiling(request));
+  const std::size_t granted = std::min(request.nbytes, room);
+  memory.ledger.set_promised(granted);
+  memory.promised_to = this_threads_number();
+  return granted;
+}
+
+void end_promise(Heap& heap) noexcept {
+  const LockedHeap locked(heap);
+  HeapMemory* memory = locked.memory_if_any();
+  if (memory == nullptr || memory->promised_to != this_threads_number()) return;
+  memory->promised_to = 0;
+  memory->ledger.set_promised(0);
+}
+
+void set_outside_use(Heap& heap, const OutsideUse& use, Library library) {
+  LockedHeap(heap).memory().ledger.set_outside_use(library, use);
+}
+
+void note_outside_block(Heap& heap, const journal::BlockFacts& block, StackId stack) {
+  if (journal::active()) journal::allocated(LockedHeap(heap).memory().ledger.tag(), block, stack);
+}
+
+}  // namespace gpuheap

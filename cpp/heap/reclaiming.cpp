@@ -1,0 +1,136 @@
+#include "heap/reclaiming.hpp"
+
+#include "heap/inspecting.hpp"
+#include "heap/pressure.hpp"
+
+namespace gpuheap {
+namespace {
+
+using Attempt = std::function<bool()>;
+using Clock = LockedHeap::Clock;
+using Outcome = LockedHeap::Outcome;
+using Reach = Timeline::Reach;
+
+constexpr Clock::time_point kNoDeadline = Clock::time_point::max();
+
+void release_idle_memory(LockedHeap& heap) {
+  HeapMemory& memory = heap.memory();
+  memory.pool.release_idle(heap.unlocker());
+  memory.pages.pending().retry();
+}
+
+bool retry_as_streams_pass(LockedHeap& heap, bool needs_new_memory, const Attempt& attempt) {
+  const Epoch goal = heap.memory().timeline.now();
+  const auto attempt_after_release = [&] {
+    release_idle_memory(heap);
+    return attempt();
+  };
+  const auto try_once = [&] { return attempt() || (needs_new_memory && attempt_after_release()); };
+  if (attempt()) return true;
+  for (Backoff backoff;; heap.pause(backoff)) {
+    if (heap.wait_for_streams({goal}, try_once) == Outcome::Done) return true;
+    // Segments that another thread is giving back are room to come, and so may its promise be.
+    const auto has_room_to_come = [&] {
+      const HeapMemory& memory = heap.memory();
+      return memory.pages.is_releasing_segments() ||
+             (memory.promised_to != 0 && memory.promised_to != this_threads_number());
+    };
+    if (attempt_after_release()) return true;
+    if (!has_room_to_come()) return false;
+  }
+}
+
+// False if the deadline came first.
+bool wait_for_freed_blocks(LockedHeap& heap, Clock::time_point deadline) {
+  const LockedHeap::Wait wait{heap.memory().timeline.now(), Reach::Device, deadline};
+  return heap.wait_for_streams(wait, [] { return false; }) != Outcome::TimedOut;
+}
+
+void trim_until(Heap& heap, Clock::time_point deadline) {
+  if (AllocationHook* hook = allocation_hook(heap.driver())) hook->yield(heap);
+  LockedHeap locked(heap);
+  wait_for_freed_blocks(locked, deadline);
+  release_idle_memory(locked);
+  locked.memory().pages.pending().require_none();
+}
+
+// A library waits for the device only if it frees a segment, and it frees none in which a block is
+// left. Where it might not have waited, the device may be waiting for the caller's next step.
+Clock::time_point deadline_for_emptying(std::size_t idle_bytes, bool has_live_blocks) {
+  constexpr std::size_t kLargestSharedSegment = 20 * MiB;
+  if (!has_live_blocks) return kNoDeadline;
+  return Clock::now() + std::chrono::seconds(idle_bytes < kLargestSharedSegment ? 1 : 30);
+}
+
+}  // namespace
+
+bool reclaim_until(LockedHeap& heap, const Request& request, bool needs_new_memory,
+                   const Attempt& attempt) {
+  LateWaiting::begin();
+  const auto could_fit = [&] {
+    return heap.memory().ledger.could_fit(request.nbytes) &&
+           heap.memory().pool.below_ceiling(request);
+  };
+  const auto retry = [&] {
+    return could_fit() && retry_as_streams_pass(heap, needs_new_memory, attempt);
+  };
+  const auto graph_blocks = [&]() -> GraphBlocks& { return heap.memory().pool.graph_blocks(); };
+  if (retry()) return true;
+  if (could_fit() && graph_blocks().count() > 0) {
+    const Timeline::Target target = heap.memory().timeline.target(request.stream, request.library);
+    const StreamCache* cache = heap.memory().pool.caches().find(*target.stream);
+    if (cache != nullptr && graph_blocks().open_all(*cache, request.nbytes) && retry()) return true;
+  }
+  if (request.effort != Effort::Pressure) return false;
+  for (const PressureCallback& callback : pressure_callbacks()) {
+    heap.unlocked([&] { run_pressure_callback(callback, heap.heap(), request.nbytes); });
+    if (retry()) return true;
+  }
+  // This is the last resort of the library itself, which it would not take for any other library.
+  return could_fit() && !heap.heap().driver().captures().any_open() &&
+         graph_blocks().let_go(request.library, 0) && retry();
+}
+
+void trim(Heap& heap) {
+  HostFunction::forbid("trim a heap");
+  trim_until(heap, kNoDeadline);
+}
+
+void empty_cache(Heap& heap, Library library, bool last_resort) {
+  // The libraries cut smaller blocks from shared segments.
+  constexpr std::size_t kSegmentOfItsOwn = 10 * MiB;
+  HostFunction::forbid("trim a heap");
+  if (usage(heap).idle_bytes < kGranule) return;
+  LockedHeap locked(heap);
+  const std::size_t idle_bytes = locked.memory().pool.idle_bytes_of(library);
+  // With nothing to call cudaFree for, the library would not wait. A hook hides what it has.
+  if (idle_bytes < kGranule && !last_resort && locked.memory().hook_state == nullptr) {
+    locked.catch_up(nullptr, Reach::InsteadOfGrowth);
+    return release_idle_memory(locked);
+  }
+  const bool keeps_some = !last_resort && locked.memory().ledger.stats().of(library).live_bytes > 0;
+  const Clock::time_point deadline = deadline_for_emptying(idle_bytes, keeps_some);
+  Timeline& timeline = locked.memory().timeline;
+  timeline.device().last_free = timeline.now();
+  if (wait_for_freed_blocks(locked, deadline) && !heap.driver().captures().any_open()) {
+    locked.memory().pool.graph_blocks().let_go(library, keeps_some ? kSegmentOfItsOwn : 0);
+  }
+  locked.unlock();
+  trim_until(heap, deadline);
+}
+
+void hold_back_frees(Heap& heap) {
+  constexpr std::size_t kWorthAWait = 64 * MiB;
+  // Another library's stream callback may be the caller, and then the device never gets there.
+  constexpr std::chrono::seconds kLongestWait{5};
+  if (HostFunction::running()) return;
+  LockedHeap locked(heap);
+  const auto little_waits = [&] {
+    return locked.memory().pool.caches().device().parked_bytes < kWorthAWait;
+  };
+  if (little_waits()) return;
+  const Epoch goal = locked.memory().timeline.now();
+  locked.wait_for_streams({goal, Reach::Device, Clock::now() + kLongestWait}, little_waits);
+}
+
+}  // namespace gpuheap

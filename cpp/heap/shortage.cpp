@@ -1,0 +1,54 @@
+#include "heap/shortage.hpp"
+
+#include "heap/inspecting.hpp"
+#include "heap/locked_heap.hpp"
+#include "heap/pressure.hpp"
+
+namespace gpuheap {
+namespace {
+
+std::string headline_for(Heap& heap, std::size_t nbytes, std::size_t ceiling) {
+  const Stats now = heap.stats();
+  const std::size_t allowed = std::min(heap.limit(), ceiling);
+  const std::size_t total = heap.driver().info().total_bytes;
+  std::string text = "Out of memory on device " + std::to_string(heap.driver().device()) +
+                     ": asked for " + format_size(nbytes) + ", and ";
+  std::string refusal;
+  if (const LockedHeap locked(heap); HeapMemory* memory = locked.memory_if_any()) {
+    refusal = memory->pool.take_driver_refusal();
+  }
+  if (!refusal.empty()) return text + "the driver ran short. " + refusal;
+  const std::size_t taken = now.live_bytes + usage(heap).private_bytes;
+  const std::size_t on_device = heap.driver().memory().free_bytes();
+  // Under a limit that would have let the request pass, the device may still have run out first.
+  const bool limit_binds = allowed < total && now.held_bytes + nbytes + kGranule > allowed &&
+                           (taken + nbytes > allowed || now.held_bytes + on_device >= allowed);
+  if (limit_binds) {
+    text += format_size(allowed - std::min(allowed, taken)) + " is free under the " +
+            format_size(allowed) + " limit. ";
+  } else {
+    text += "the device has " + format_size(on_device) + " of " + format_size(total) + " free. ";
+  }
+  return text + "The heap holds " + format_size(now.held_bytes) + ", of which " +
+         format_size(now.live_bytes) + " is live in " + std::to_string(now.live_blocks) +
+         " blocks. Free some of them, ask for less, or " +
+         (limit_binds ? "raise the limit." : "stop other users of the device.");
+}
+
+}  // namespace
+
+void throw_out_of_memory(Heap& heap, std::size_t nbytes, std::size_t ceiling) {
+  throw OutOfMemory(explain_shortage(heap, nbytes, headline_for(heap, nbytes, ceiling)));
+}
+
+std::string explain_shortage(Heap& heap, std::size_t nbytes, const std::string& headline) {
+  std::string text = headline;
+  // Whatever goes wrong with the details, the program must get the error that it can handle.
+  if (const ShortageExplainer* explain = shortage_explainer()) {
+    ignoring_errors([&] { text = (*explain)(heap, text); });
+  }
+  journal::note({.nbytes = nbytes, .op = Op::OutOfMemory}, &text);
+  return text;
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,15 @@
+#pragma once
+
+// Saying why a request failed.
+
+#include "heap/heap.hpp"
+
+namespace gpuheap {
+
+[[noreturn]] void throw_out_of_memory(Heap& heap, std::size_t nbytes,
+                                      std::size_t ceiling = kUnlimited);
+
+// Adds to a headline who has the device's memory, and what to try. The result is also recorded.
+std::string explain_shortage(Heap& heap, std::size_t nbytes, const std::string& headline);
+
+}  // namespace gpuheap

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <algorithm>
+
+#include "driver/driver.hpp"
+#include "pages/held_changes.hpp"
+#include "record/journal.hpp"
+
+namespace gpuheap {
+
+struct LibraryStats {
+  std::uint64_t live_bytes = 0;
+  std::uint64_t peak_live_bytes = 0;
+  std::uint64_t allocations = 0;
+};
+
+struct Stats {
+  std::uint64_t live_bytes = 0;
+  std::uint64_t peak_live_bytes = 0;
+  std::uint64_t held_bytes = 0;
+  std::uint64_t peak_held_bytes = 0;
+  std::uint64_t live_blocks = 0;
+  std::uint64_t allocations = 0;
+  std::uint64_t stitched_allocations = 0;
+  std::uint64_t mapping_calls = 0;  // Pages or segments mapped or unmapped, aliases included.
+  std::array<LibraryStats, kLibraryNames.size()> libraries{};
+
+  LibraryStats& of(Library library) { return libraries[static_cast<std::size_t>(library)]; }
+  [[nodiscard]] const LibraryStats& of(Library library) const {
+    return libraries[static_cast<std::size_t>(library)];
+  }
+};
+
+// Memory that a library took from the driver itself, but that counts as this heap's.
+struct OutsideUse {
+  std::uint64_t live_bytes = 0;
+  std::uint64_t live_blocks = 0;
+  std::uint64_t held_bytes = 0;
+  std::uint64_t allocations = 0;
+};
+
+// The statistics and the limit.
+class Ledger {
+ public:
+  Ledger(Driver& driver, std::uint32_t heap_id, std::size_t limit, bool shared,
+         HeldChanges* changes = nullptr);
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  ~Ledger();
+
+  void allocated(Library library, std::size_t nbytes, bool stitched) {
+    Stats& stats = record_->stats;
+    count(stats, nbytes, 1);
+    count(stats.of(library), nbytes, 1);
+    ++stats.live_blocks;
+    if (stitched) ++stats.stitched_allocations;
+  }
+
+  void freed(Library library, std::size_t nbytes) {
+    Stats& stats = record_->stats;
+    stats.live_bytes -= nbytes;
+    stats.of(library).live_bytes -= nbytes;
+    --stats.live_blocks;
+  }
+
+  void took(Segment memory);
+  void gave_back(Segment memory);
+  void mapped(std::size_t pages) { record_->stats.mapping_calls += pages; }
+  void set_outside_use(Library library, const OutsideUse& now);
+  void reset_peaks();
+  void stop_reporting_changes() { changes_ = nullptr; }
+
+  [[nodiscard]] const Stats& stats() const { return record_->stats; }
+  [[nodiscard]] const OutsideUse& outside_use() const { return outside_; }
+
+  [[nodiscard]] std::uint64_t shrinks() const { return shrinks_; }
+  [[nodiscard]] const journal::HeapTag& tag() const { return tag_; }
+
+  void set_limit(std::size_t limit) {
+    limit_ = limit;
+    tag_.budget = budget(kUnlimited);
+  }
+  [[nodiscard]] std::size_t limit() const { return limit_; }
+  // The most that may be held. A `ceiling` here counts all of the heap: see `Pool::whole_ceiling`.
+  [[nodiscard]] std::size_t budget(std::size_t ceiling) const {
+    return std::min({limit_, capacity_, ceiling});
+  }
+  // How much more the heap may take. What libraries hold outside it counts against the user's
+  // limits and not against the device, since it may be addresses whose pages were given back.
+  [[nodiscard]] std::size_t room(std::size_t ceiling) const {
+    return std::min(room_under_limits(ceiling),
+                    left_of(capacity_, stats().held_bytes - outside_.held_bytes));
+  }
+  [[nodiscard]] std::size_t room_under_limits(std::size_t ceiling) const {
+    return left_of(std::min(limit_, ceiling), stats().held_bytes + promised_);
+  }
+  // Whether a request would fit if all idle memory were within its reach.
+  [[nodiscard]] bool could_fit(std::size_t nbytes) const {
+    const std::size_t live = stats().live_bytes + nbytes;
+    return live <= limit_ && live - outside_.live_bytes <= capacity_;
+  }
+
+  // Room that a library's own allocator may be taking at this moment.
+  void set_promised(std::size_t nbytes) { promised_ = nbytes; }
+
+ private:
+  // gpuheap/_base/runlog.py reads this layout.
+  struct Record {
+    std::uint64_t pid = 0;
+    std::uint64_t on_cuda = 0;
+    std::uint64_t device = 0;
+    std::uint64_t shared = 0;
+    Stats stats;
+  };
+
+  static std::size_t left_of(std::size_t all, std::size_t used) {
+    return all - std::min(all, used);
+  }
+
+  // `nbytes` may have wrapped, for a decrease.
+  static void count(auto& figures, std::uint64_t nbytes, std::uint64_t allocations) {
+    figures.live_bytes += nbytes;
+    if (figures.live_bytes > figures.peak_live_bytes) figures.peak_live_bytes = figures.live_bytes;
+    figures.allocations += allocations;
+  }
+
+  void hold(std::uint64_t bytes);
+  void publish();
+
+  Record unpublished_;
+  Record* record_ = &unpublished_;
+  bool ever_held_ = false;
+  std::uint64_t shrinks_ = 0;
+  std::size_t limit_;
+  std::size_t capacity_;
+  std::size_t promised_ = 0;
+  journal::HeapTag tag_;
+  OutsideUse outside_;  // The sum of the next.
+  std::array<OutsideUse, kLibraryNames.size()> outside_by_library_{};
+  HeldChanges* changes_;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,135 @@
+#include "pool/extents.hpp"
+
+#include <algorithm>
+
+namespace gpuheap {
+namespace {
+
+// Merged memory takes the later stamp. A stream that keeps reusing one small block would thereby
+// keep a whole idle region next to it from ever reaching another stream.
+bool would_be_spoiled(const Extent& neighbour, const Extent& freed) {
+  constexpr std::size_t kWorthKeeping = 32 * MiB;
+  return neighbour.epoch != kClean && neighbour.epoch < freed.epoch &&
+         neighbour.span.size() >= std::max(kWorthKeeping, 4 * freed.span.size());
+}
+
+bool merges(const Extent& extent, const Extent* neighbour) {
+  return neighbour != nullptr && neighbour->state == extent.state &&
+         neighbour->cache == extent.cache &&
+         (extent.state == Extent::State::Vacant || !would_be_spoiled(*neighbour, extent));
+}
+
+}  // namespace
+
+Extent& Extents::add_range(Span span, Region region) {
+  Extent& edge = records_.create();
+  edge.span = span;
+  edge.region = region;
+  ranges_[span.begin] = {span, &edge};
+  Extent& whole = split(edge, span.begin);
+  whole.state = Extent::State::Used;
+  return whole;
+}
+
+void Extents::remove_range(Extent& whole_and_free) {
+  unindex(whole_and_free);
+  ranges_.erase(whole_and_free.span.begin);
+  records_.destroy(*whole_and_free.before);
+  records_.destroy(whole_and_free);
+}
+
+Extent& Extents::take(Extent& from, Span span) {
+  Extent* taken = &from;
+  while (taken->span.end <= span.begin) taken = taken->after;
+  unindex(*taken);
+  if (taken->span.begin < span.begin) {
+    taken = &split(*taken, span.begin);
+    index(*taken->before);
+  }
+  if (taken->span.end > span.end) index(split(*taken, span.end));
+  while (taken->span.end < span.end) {
+    Extent& next = *taken->after;
+    unindex(next);
+    if (next.span.end > span.end) index(split(next, span.end));
+    absorb_next(*taken);
+  }
+  taken->state = Extent::State::Used;
+  taken->cache = nullptr;
+  return *taken;
+}
+
+Extent& Extents::free(Extent& used, StreamCache& cache, Epoch epoch) {
+  used.state = Extent::State::Free;
+  used.cache = &cache;
+  used.epoch = epoch;
+  used.next_piece = nullptr;
+  cache.stream.last_free = std::max(cache.stream.last_free, epoch);
+  return merge_and_index(used);
+}
+
+void Extents::vacate(Extent& used) {
+  used.state = Extent::State::Vacant;
+  merge_and_index(used);
+}
+
+void Extents::hand_over(Extent& free, StreamCache& cache, Epoch epoch) {
+  this->free(take(free, free.span), cache, epoch);
+}
+
+Extent* Extents::find_vacant(Region region, std::size_t size) const {
+  const auto fit = vacant(region).lower_bound({size, 0});
+  return fit == vacant(region).end() ? nullptr : fit->second;
+}
+
+SizeIndex& Extents::index_of(const Extent& extent) {
+  return (extent.state == Extent::State::Vacant ? vacant_ : extent.cache->free).in(extent.region);
+}
+
+void Extents::index(Extent& extent) {
+  extent.indexed =
+      index_of(extent).insert({{extent.span.size(), extent.span.begin}, &extent}).first;
+  if (extent.state == Extent::State::Free) extent.cache->free_bytes += extent.span.size();
+}
+
+void Extents::unindex(Extent& extent) {
+  index_of(extent).erase(extent.indexed);
+  if (extent.state == Extent::State::Free) extent.cache->free_bytes -= extent.span.size();
+}
+
+Extent& Extents::merge_and_index(Extent& extent) {
+  Extent* merged = &extent;
+  for (;;) {
+    if (merges(*merged, merged->after)) {
+      unindex(*merged->after);
+    } else if (merges(*merged, merged->before)) {
+      merged = merged->before;
+      unindex(*merged);
+    } else {
+      break;
+    }
+    absorb_next(*merged);
+  }
+  index(*merged);
+  return *merged;
+}
+
+// Returns the upper part. Neither part is indexed.
+Extent& Extents::split(Extent& extent, Address at) {
+  Extent& upper = records_.create() = extent;
+  upper.span.begin = extent.span.end = at;
+  upper.before = &extent;
+  extent.after = &upper;
+  if (upper.after != nullptr) upper.after->before = &upper;
+  return upper;
+}
+
+void Extents::absorb_next(Extent& extent) {
+  Extent& next = *extent.after;
+  extent.span.end = next.span.end;
+  extent.epoch = std::max(extent.epoch, next.epoch);
+  extent.after = next.after;
+  if (extent.after != nullptr) extent.after->before = &extent;
+  records_.destroy(next);
+}
+
+}  // namespace gpuheap

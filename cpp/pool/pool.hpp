@@ -1,0 +1,144 @@
+#pragma once
+
+#include "base/calling_thread.hpp"
+#include "base/error.hpp"
+#include "pool/block_index.hpp"
+#include "pool/graph_blocks.hpp"
+#include "pool/slabs.hpp"
+
+namespace gpuheap {
+
+// Blocks, and the free memory between them. A pool's memory goes to no other pool, except by way of
+// the driver. Nothing here locks or waits: the heap does both.
+class Pool {
+ public:
+  Pool(Resources& resources, BackingKind backing);
+
+  // The fast path: the stream's last freed block, if it is what the request asks for.
+  [[gnu::always_inline]] Block* reuse_recent(const Request& request, Timeline::Target target) {
+    StreamCache* cache = caches_.find(*target.stream);
+    Block* block = cache != nullptr ? cache->recent : nullptr;
+    if (block == nullptr || block->size != block_size(request.nbytes, request.alignment) ||
+        target.graph != nullptr || (block->address & (request.alignment - 1)) != 0 ||
+        !below_ceiling(request) || graph_blocks_.has_same(*cache, block->size)) [[unlikely]] {
+      return nullptr;
+    }
+    cache->recent = nullptr;
+    return &hand_out(*block, request, Block::State::Live);
+  }
+  // Null if the request needs more than `source`, the limit, the device or its effort allows.
+  Block* allocate(const Request& request, Timeline::Target target, Source source);
+
+  // Never fails. `stream_exists` vouches for a borrowed stream, so that its capture is seen.
+  // If the block is parked afterwards, the caller does well to fence the streams that it waits for.
+  void free(Block& block, bool stream_exists) {
+    StreamCache& cache = *block.cache;
+    resources_.ledger.freed(block.library, block.requested);
+    if (!block.used_on.empty() || Timeline::may_be_captured(cache.stream, stream_exists)) {
+      join_open_captures(block, cache.stream, stream_exists);
+    }
+    block.freed_at = resources_.timeline.now();
+    if (!block.used_on.empty()) [[unlikely]] {
+      return park(block);
+    }
+    if (cache.recent != nullptr) retire(*cache.recent);
+    block.state = Block::State::Recent;
+    cache.recent = &block;
+  }
+
+  [[gnu::noinline]] void used_on(Block& block, StreamState& stream);
+
+  // These five let a hook decide where the program's bytes lie, and when a freed block comes back.
+  // `take_clean` gives a withheld block of `size` that no work can touch, or null.
+  Block* take_clean(const Request& request, std::size_t size, Source source);
+  void hand_out_at(Block& withheld, Address address, Span reach, const Request& request,
+                   StreamState& stream);
+  // Takes the place of `free`. Returns whether an open capture may have seen the block.
+  bool withhold(Block& hooked, bool stream_exists) noexcept;
+  void discard(Block& withheld);           // No work can touch it any more.
+  void release_in_order(Block& withheld);  // As if the program freed it now.
+
+  // Returns to their caches the freed blocks that need wait no longer. False if none was parked.
+  bool catch_up(const StreamState* taker, Timeline::Reach reach);
+  // Does so if bookkeeping piles up in a pool that has room enough never to miss.
+  void tidy(const StreamState& taker);
+  // Gives the driver the free memory that no work can touch.
+  void release_idle(const Unlocked& unlocked);
+
+  [[nodiscard]] bool below_ceiling(const Request& request) const {
+    const std::size_t live = resources_.ledger.stats().of(request.library).live_bytes;
+    return live + request.nbytes <= request.ceiling;
+  }
+  // The request's ceiling as a limit on the whole heap.
+  [[nodiscard]] std::size_t whole_ceiling(const Request& request) const {
+    return request.ceiling < kUnlimited ? request.ceiling + held_for_others(request.library)
+                                        : kUnlimited;
+  }
+  [[nodiscard]] std::size_t idle_bytes_of(Library library) const;
+  [[nodiscard]] std::size_t held_for_others(Library library) const;
+  // Why the latest search failed, if the driver ran short. It is given once.
+  std::string take_driver_refusal() { return std::exchange(driver_refusal_, {}); }
+
+  [[nodiscard]] Block* find(Address address) const { return blocks_.at(address); }
+  const Block* find_around(Address address) { return blocks_.around(address); }
+  GraphBlocks& graph_blocks() { return graph_blocks_; }
+  [[nodiscard]] const GraphBlocks& graph_blocks() const { return graph_blocks_; }
+  [[nodiscard]] Backing& backing() const { return *backing_; }
+  [[nodiscard]] const BlockIndex& blocks() const { return blocks_; }
+  [[nodiscard]] const StreamCaches& caches() const { return caches_; }
+  [[nodiscard]] const Extents& extents() const { return extents_; }
+  [[nodiscard]] const Slabs& slabs() const { return slabs_; }
+
+ private:
+  Block& hand_out(Block& block, const Request& request, Block::State state) {
+    block.state = state;
+    block.requested = request.nbytes;
+    block.library = request.library;
+    resources_.ledger.allocated(request.library, request.nbytes, block.place.alias != nullptr);
+    return block;
+  }
+
+  Block* create_block(const Request& request, StreamCache& home, std::size_t size, Source source);
+  Place find_place(const PlacementRequest& request, Source source);
+  [[gnu::noinline]] void retire(Block& block);
+  void destroy_block(Block& block);
+  void join_open_captures(Block& block, StreamState& own, bool own_exists) noexcept;
+  static void forget_users(Block& block);
+  [[gnu::noinline]] void park(Block& block);
+  void fence_in_batches();
+  [[nodiscard]] bool sweep_due() const;
+  void settle(StreamCache& cache);
+
+  Resources& resources_;
+  StreamCaches caches_{resources_.timeline};
+  BlockIndex blocks_;
+  GraphBlocks graph_blocks_;
+  Extents extents_;
+  std::unique_ptr<Backing> backing_;
+  Placement placement_{resources_, extents_, *backing_, caches_};
+  Slabs slabs_{placement_};
+  ObjectPool<Block> records_;
+  std::string driver_refusal_;
+  std::uint64_t blocks_made_ = 0;
+  std::size_t unfenced_bytes_ = 0;
+  std::size_t parks_since_catching_up_ = 0;
+  std::size_t streams_after_sweep_ = 0;
+};
+
+// A capture that saw the block may replay it for as long as its graph lives. PyTorch's own captures
+// are left out: it would reuse the block on its stream, and so may the pool. See `GraphBlocks`.
+inline void Pool::join_open_captures(Block& block, StreamState& own, bool own_exists) noexcept {
+  const auto join = [&](StreamState& stream, bool exists) {
+    // A driver that cannot answer has lost its context, and the next allocation will say so.
+    ignoring_errors([&] {
+      if (block.library == Library::PyTorch && resources_.driver.captures().any_declared()) return;
+      StreamState* graph = resources_.timeline.capturing_graph(stream, exists);
+      if (graph != nullptr) used_on(block, *graph);
+    });
+  };
+  if (HostFunction::running()) return;
+  for (std::size_t i = block.used_on.size(); i-- > 0;) join(block.used_on[i]->stream, false);
+  join(own, own_exists);
+}
+
+}  // namespace gpuheap

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <thread>
+
+#include "base/error.hpp"
+
+namespace gpuheap {
+
+// For a destructor, which may not wait. If the attempt returns false, a thread goes on trying.
+void now_or_from_a_thread(const auto& attempt) noexcept {
+  if (attempt()) return;
+  ignoring_errors([&] {
+    std::thread([attempt] {
+      while (!attempt()) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }).detach();
+  });
+}
+
+}  // namespace gpuheap

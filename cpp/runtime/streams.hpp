@@ -1,0 +1,28 @@
+#pragma once
+
+// News of streams and captures, which every heap of the process must hear.
+
+#include "heap/heap.hpp"
+
+namespace gpuheap {
+
+// A library's word that it is about to begin a capture on the device.
+std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver);
+
+// A stream that heaps may fence at any time, because they are told before it is destroyed.
+class OwnedStream {
+ public:
+  explicit OwnedStream(Heap& heap);
+  OwnedStream(const OwnedStream&) = delete;
+  OwnedStream& operator=(const OwnedStream&) = delete;
+  ~OwnedStream();
+
+  [[nodiscard]] Driver& driver() const { return driver_; }
+  [[nodiscard]] StreamRef ref() const { return {handle_, StreamKind::Lasting, &driver_}; }
+
+ private:
+  Driver& driver_;
+  StreamHandle handle_;
+};
+
+}  // namespace gpuheap
