@@ -1,13 +1,11 @@
 #include "check/evidence.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 
 #include "base/process_label.hpp"
+#include "base/run_folder.hpp"
 
 namespace gpuheap::check {
 namespace {
@@ -33,17 +31,13 @@ std::string block_fields(const char* role, const Checked& block) {
          stack_fields(block.allocated_at) + stack_fields(block.freed_at);
 }
 
-// The file is opened each time, since a program may close descriptors that it knows nothing of.
 void append_to_file(const std::string& rows) {
-  const char* directory = std::getenv("GPUHEAP_RUN_DIRECTORY");
-  if (directory == nullptr || *directory == '\0') return;
-  const std::string path = std::string(directory) + "/evidence-" + process_label();
-  const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-  if (file < 0 || std::cmp_not_equal(write(file, rows.data(), rows.size()), rows.size())) {
-    std::fprintf(stderr, "gpuheap: what the checker found cannot be saved: %s\n",
-                 std::strerror(errno));
-  }
-  if (file >= 0) close(file);
+  using run_folder::Write;
+  if (!run_folder::is_named() ||
+      run_folder::write("evidence-" + process_label(), rows, Write::Append))
+    return;
+  std::fprintf(stderr, "gpuheap: what the checker found cannot be saved: %s\n",
+               std::strerror(errno));
 }
 
 }  // namespace
