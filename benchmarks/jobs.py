@@ -41,7 +41,8 @@ JOBS = {
     "resnet_multiscale": Plan(times_recording=True),
     "distillation": Plan(),
     "sharded": Plan(),
-    "serving": Plan(),
+    # PyTorch's cudaMallocAsync backend aborts in this job.
+    "serving": Plan((("expandable_segments", "gpuheap", "default"),)),
 }
 
 

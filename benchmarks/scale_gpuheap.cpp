@@ -21,7 +21,7 @@ class OurAllocator {
     constexpr std::size_t kAlignmentOfPyTorch = 512;
     return pointer_to(heap_->allocate({nbytes, streams_[thread].ref(), kAlignmentOfPyTorch}));
   }
-  void free(void* ptr) { heap_->free(address_of(ptr)); }
+  void free(void* ptr) { heap_->try_free(address_of(ptr)); }
   std::size_t held() { return heap_->stats().held_bytes; }
 
  private:

@@ -13,22 +13,20 @@ namespace {
 
 std::atomic<std::optional<DriverKind>> chosen;
 
-DriverKind find_usable_driver() {
+}  // namespace
+
+UsableDriver find_usable_driver() {
   try {
     cuda_device_count();
-    return DriverKind::Cuda;
+    return {DriverKind::Cuda};
   } catch (const Error& problem) {
     // In a forked child CUDA stops working. Host memory must not take its place there.
     check_not_forked();
-    const std::string_view cause = problem.what();
-    if (cuda_version() && cause.find("CUDA_ERROR_NO_DEVICE") == std::string_view::npos) {
-      std::fprintf(stderr, "gpuheap uses host memory, not the GPU. %s\n", problem.what());
-    }
-    return DriverKind::Host;
+    const std::string cause = problem.what();
+    const bool has_gpu = cuda_version() && cause.find("CUDA_ERROR_NO_DEVICE") == std::string::npos;
+    return {DriverKind::Host, has_gpu ? "gpuheap uses host memory, not the GPU. " + cause : ""};
   }
 }
-
-}  // namespace
 
 DriverKind driver_kind(std::string_view name) {
   const std::string plain = normalised(name);
@@ -42,7 +40,10 @@ DriverKind default_driver() {
   static constinit Lazy<DriverKind> first_answer;
   return first_answer.get([] {
     const char* name = std::getenv("GPUHEAP_DRIVER");
-    return name != nullptr && *name != '\0' ? driver_kind(name) : find_usable_driver();
+    if (name != nullptr && *name != '\0') return driver_kind(name);
+    const auto [kind, warning] = find_usable_driver();
+    if (!warning.empty()) std::fprintf(stderr, "%s\n", warning.c_str());
+    return kind;
   });
 }
 

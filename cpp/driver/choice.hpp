@@ -13,8 +13,13 @@ inline DriverKind kind_of(const Driver& driver) {
   return driver.name() == "cuda" ? DriverKind::Cuda : DriverKind::Host;
 }
 
-// What the program chose, else GPUHEAP_DRIVER, else "cuda" if it works. As in
-// gpuheap/_base/drivers.py.
+struct UsableDriver {
+  DriverKind kind;      // "cuda" if it works.
+  std::string warning;  // Empty unless the machine has a GPU that cannot be used.
+};
+UsableDriver find_usable_driver();
+
+// What the program chose, else GPUHEAP_DRIVER, else the usable one.
 DriverKind default_driver();
 void choose_default_driver(std::optional<DriverKind> kind);
 

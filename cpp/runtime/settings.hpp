@@ -1,11 +1,17 @@
 #pragma once
 
+// Settings as people write them. Python reads its sizes and limits here too, so that a program
+// with no Python in it understands exactly the same.
+
 #include "heap/heap.hpp"
 
 namespace gpuheap {
 
-// GPUHEAP_LIMIT and GPUHEAP_STITCH, for a program with no Python in it. They read as they do in
-// gpuheap/_base/settings.py.
-HeapOptions options_from_environment();
+// `text` is like "4096", "512 MB" or "1.5GiB". An error shows `quoted` in its place.
+std::size_t parse_size(std::string_view text, const std::string& quoted);
+// The same, or a share of the device such as "80%".
+HeapOptions parse_limit(std::string_view text, const std::string& quoted);
+
+HeapOptions options_from_environment();  // GPUHEAP_LIMIT and GPUHEAP_STITCH.
 
 }  // namespace gpuheap

@@ -274,7 +274,7 @@ void at_every_call(Mishap mishap, std::initializer_list<std::string> hard_steps)
   const bool stitch = either_stitch_mode();
   for (PinnedHeap* heap :
        {&runtime().pinned_heap(DriverKind::Host), &runtime().staging_heap(DriverKind::Host)}) {
-    trim(*heap);
+    heap->trim();
   }
   std::set<std::string> failed_steps;
   for (long unlucky_call = 1;; ++unlucky_call) {

@@ -63,7 +63,7 @@ def test_c_program_links_through_the_cmake_package(device, round_trip):
         ("GPUHEAP_LIMIT", "1.5 mib", "out of memory: .* under the 1.5 MiB limit"),
         ("GPUHEAP_LIMIT", "1MB", "under the 976.6 KiB limit"),
         ("GPUHEAP_LIMIT", "0.001%", "under the 838.9 KiB limit"),
-        ("GPUHEAP_LIMIT", "8 gallons", "invalid argument: GPUHEAP_LIMIT: Cannot read '8 gallons'"),
+        ("GPUHEAP_LIMIT", "8 gallons", "invalid argument: GPUHEAP_LIMIT: Unknown unit 'gallons'"),
         ("GPUHEAP_LIMIT", "-1", "Cannot read"),
         ("GPUHEAP_STITCH", "maybe", "Use 1 or 0, not 'maybe'"),
         ("GPUHEAP_DRIVER", "metal", "Unknown driver 'metal'"),

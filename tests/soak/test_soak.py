@@ -7,6 +7,7 @@ import pytest
 from support.processes import TESTS
 
 
+@pytest.mark.timeout(900)  # Without ccache, it compiles the heap.
 def test_short_soak_keeps_every_block_intact_and_levels_off(device):
     if device.name == "cuda" and not shutil.which("nvcc"):
         pytest.skip("needs nvcc")

@@ -162,6 +162,10 @@ void bind_drivers(nb::module_& module) {
       "current_device",
       [](std::string_view name) -> Driver& { return current_device(driver_kind(name)); },
       nb::rv_policy::reference);
+  module.def("find_usable_driver", [] {
+    const auto [kind, warning] = find_usable_driver();
+    return nb::make_tuple(kind == DriverKind::Cuda ? "cuda" : "host", warning);
+  });
   module.def("device_count", &device_count);
   module.def("cuda_version", &cuda_version);
 }

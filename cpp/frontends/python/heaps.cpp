@@ -1,6 +1,8 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "frontends/python/arguments.hpp"
@@ -8,6 +10,7 @@
 #include "heap/inspecting.hpp"
 #include "heap/private_ranges.hpp"
 #include "heap/reclaiming.hpp"
+#include "runtime/settings.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -109,6 +112,11 @@ void bind_heaps(nb::module_& module) {
   module.def(
       "choose_default_driver", [](nb::handle name) { choose_default_driver(to_driver(name)); },
       "name"_a.none());
+  module.def("parse_size", &gpuheap::parse_size);
+  module.def("parse_limit", [](std::string_view text, const std::string& quoted) {
+    const HeapOptions options = parse_limit(text, quoted);
+    return std::pair(options.limit, options.limit_share);
+  });
   module.attr("LIBRARIES") = nb::tuple(nb::cast(kLibraryNames));
 }
 

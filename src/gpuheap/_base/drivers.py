@@ -11,8 +11,6 @@ from gpuheap.errors import Error, FallbackWarning, InvalidArgumentError
 
 _LARGEST_HOST_DEVICE = 2**40  # A heap reserves addresses for twice its device.
 
-_cuda_has_worked = False
-
 
 class DeviceInfo(NamedTuple):
     index: int  # type: ignore[assignment]
@@ -25,17 +23,13 @@ class DeviceInfo(NamedTuple):
 def resolve(name: str | None) -> str:
     """Return the driver to use. Unless that is settled as "host", this initialises CUDA."""
     chosen = settings.parse_driver(name) or settings.current().driver
-    if chosen == "host":
-        return chosen
-    problem = cuda_problem()
-    if problem is None:
-        return "cuda"
-    # In a forked child CUDA stops working. Host memory must not take its place there.
-    if chosen == "cuda" or _cuda_has_worked:
+    if chosen == "cuda" and (problem := cuda_problem()):
         raise Error(f"The cuda driver cannot be used. {problem}")
-    if cuda_library_loads() and "CUDA_ERROR_NO_DEVICE" not in problem:
-        warnings.warn(f"gpuheap uses host memory, not the GPU. {problem}", FallbackWarning, 2)
-    return "host"
+    if chosen is None:
+        chosen, warning = _core.find_usable_driver()
+        if warning:
+            warnings.warn(warning, FallbackWarning, 2)
+    return chosen
 
 
 def open_device(name: str | None, device: int) -> _core.Driver:
@@ -59,12 +53,10 @@ def host_device_of_at_least(nbytes: int) -> Iterator[None]:
 
 def cuda_problem() -> str | None:
     """Say why no GPU can be used, if so. This initialises CUDA."""
-    global _cuda_has_worked
     try:
         _core.device_count("cuda")
     except Error as error:
         return str(error)
-    _cuda_has_worked = True
     return None
 
 
