@@ -43,6 +43,7 @@ class _Collector:
         # each collection that finds something.
         self._wasted_seconds: dict[int, float] = {}
         self._clean_census: dict[int, int] = {}
+        self._latest_search = 0, 0.0  # Its place and its seconds. It may yet prove to have helped.
 
     def collect_if_worthwhile(self) -> None:
         """Programs turn the collector off to keep finalizers from running, so it stays off."""
@@ -55,14 +56,19 @@ class _Collector:
         if began > self._streak_ends:
             self._wasted_seconds.clear()
             self._clean_census.clear()
-        wasted = self._wasted_seconds.get(place)
+        wasted, self._latest_search = self._wasted_seconds.get(place), (0, 0.0)
         if wasted is None:
             self._wasted_seconds[place] = 0
             self._collect_all(place)
         elif wasted > most_wasted_seconds:
             gc.collect(1)
         elif self._is_clean_without_young(place) or not self._collect_all(place):
-            self._wasted_seconds[place] = wasted + time.monotonic() - began
+            self._latest_search = place, time.monotonic() - began
+
+    def note_refusal(self) -> None:
+        (place, seconds), self._latest_search = self._latest_search, (0, 0.0)
+        if place in self._wasted_seconds:
+            self._wasted_seconds[place] += seconds
 
     def _is_clean_without_young(self, place: int) -> bool:
         gc.collect(1)  # The cycles of the errors themselves are young, and cheap to find.
@@ -112,6 +118,7 @@ def _tell_listeners(key: int, nbytes: int) -> None:
 def _explain(*facts: Any) -> str:
     from gpuheap._memory import shortage  # It is imported late, since most programs never need it.
 
+    collector.note_refusal()
     return shortage.explain(*facts)
 
 
