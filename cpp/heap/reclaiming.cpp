@@ -26,6 +26,10 @@ bool retry_as_streams_pass(LockedHeap& heap, bool needs_new_memory, const Attemp
     return attempt();
   };
   const auto try_once = [&] { return attempt() || (needs_new_memory && attempt_after_release()); };
+  heap.memory().pool.extents().begin_wait(goal);
+  const Rollback end_wait([&] {
+    if (HeapMemory* memory = heap.memory_if_any()) memory->pool.extents().end_wait();
+  });
   if (attempt()) return true;
   for (Backoff backoff;; heap.pause(backoff)) {
     if (heap.wait_for_streams({goal}, try_once) == Outcome::Done) return true;

@@ -31,14 +31,17 @@ Ledger::~Ledger() {
 void Ledger::took(Segment memory) {
   hold(stats().held_bytes + memory.span.size());
   mapped(1);
-  if (changes_ != nullptr) changes_->add(memory, /*taken=*/true);
+  announce(memory, /*taken=*/true);
 }
 
-void Ledger::gave_back(Segment memory) {
-  hold(stats().held_bytes - memory.span.size());
-  ++shrinks_;
+void Ledger::announce(Segment memory, bool taken) {
+  if (!taken) ++shrinks_;
+  if (changes_ != nullptr) changes_->add(memory, taken);
+}
+
+void Ledger::count_release(std::size_t nbytes) {
+  hold(stats().held_bytes - nbytes);
   mapped(1);
-  if (changes_ != nullptr) changes_->add(memory, /*taken=*/false);
 }
 
 void Ledger::set_outside_use(Library library, const OutsideUse& now) {

@@ -64,7 +64,13 @@ class Ledger {
   }
 
   void took(Segment memory);
-  void gave_back(Segment memory);
+  void gave_back(Segment memory) {
+    announce(memory, /*taken=*/false);
+    count_release(memory.span.size());
+  }
+  // The two halves of that, for memory whose addresses are gone before it stops counting as held.
+  void announce(Segment memory, bool taken);
+  void count_release(std::size_t nbytes);
   void mapped(std::size_t pages) { record_->stats.mapping_calls += pages; }
   void set_outside_use(Library library, const OutsideUse& now);
   void reset_peaks();

@@ -101,6 +101,7 @@ void PageStore::release_segments(const std::vector<Span>& segments, const Unlock
   std::vector<Segment> leaving;
   for (const Span span : segments) {
     leaving.push_back({span, segments_.extract(span).mapped()});
+    ledger_.announce(leaving.back(), /*taken=*/false);
     segments_on_their_way_ += span.size();
   }
   std::set<Span> freed;
@@ -121,9 +122,10 @@ void PageStore::release_segments(const std::vector<Span>& segments, const Unlock
   for (const Segment& segment : leaving) {
     segments_on_their_way_ -= segment.span.size();
     if (freed.contains(segment.span)) {
-      ledger_.gave_back(segment);
+      ledger_.count_release(segment.span.size());
     } else {
       segments_[segment.span] = segment.region;
+      ledger_.announce(segment, /*taken=*/true);
       keep(segment);
     }
   }

@@ -146,7 +146,9 @@ Piece* PinnedHeap::find_piece(Lock& lock, std::size_t size, Shelf shelf, Driver*
   // Opening a driver can take seconds, and takes a lock that a fork holds too.
   lock.unlock();
   Driver& through = device != nullptr ? *device : current_device(kind_);
+  through.recorder().await_briefly();  // The search may have asked for fences.
   lock.lock();
+  collect(Search::All);
   if (Piece* piece = take()) return piece;
   return grow_for(lock, size, shelf, through) ? take() : nullptr;
 }
@@ -290,6 +292,14 @@ void PinnedHeap::trim(Library caller) {
   HostFunction::check_none_is_stranded();
   Lock lock(lock_);
   collect(Search::All);
+  if (!state_->waiting.empty()) {
+    // That may have asked for fences, which an idle stream passes at once.
+    const std::map<Address, Driver*> devices = state_->pinned_through;
+    lock.unlock();
+    for (const auto& [address, device] : devices) device->recorder().await_briefly();
+    lock.lock();
+    collect(Search::All);
+  }
   for (const Shelf shelf : state_->pieces.shelves()) {
     release_idle_segments(lock, shelf, caches_by_stream(shelf.library) && shelf.library != caller);
   }

@@ -13,13 +13,15 @@ bool would_be_spoiled(const Extent& neighbour, const Extent& freed) {
          neighbour.span.size() >= std::max(kWorthKeeping, 4 * freed.span.size());
 }
 
-bool merges(const Extent& extent, const Extent* neighbour) {
-  return neighbour != nullptr && neighbour->state == extent.state &&
-         neighbour->cache == extent.cache &&
-         (extent.state == Extent::State::Vacant || !would_be_spoiled(*neighbour, extent));
-}
-
 }  // namespace
+
+bool Extents::merges(const Extent& extent, const Extent* neighbour) const {
+  if (neighbour == nullptr || neighbour->state != extent.state || neighbour->cache != extent.cache)
+    return false;
+  if (extent.state == Extent::State::Vacant || neighbour->epoch == extent.epoch) return true;
+  return std::max(neighbour->epoch, extent.epoch) <= awaited_ &&
+         !would_be_spoiled(*neighbour, extent);
+}
 
 Extent& Extents::add_range(Span span, Region region) {
   Extent& edge = records_.create();

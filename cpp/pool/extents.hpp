@@ -26,11 +26,21 @@ class Extents {
   void vacate(Extent& used);
   void hand_over(Extent& free, StreamCache& cache, Epoch epoch);
 
+  // While a request waits for what was freed up to `goal`, later frees do not merge with that
+  // memory. They would give it their stamp, and a busy thread could keep it out of reach for ever.
+  void begin_wait(Epoch goal) {
+    if (waits_++ == 0) awaited_ = goal;
+  }
+  void end_wait() {
+    if (--waits_ == 0) awaited_ = kForever;
+  }
+
   [[nodiscard]] Extent* find_vacant(Region region, std::size_t size) const;
   [[nodiscard]] const std::map<Address, Range>& ranges() const { return ranges_; }
   [[nodiscard]] const SizeIndex& vacant(Region region) const { return vacant_.in(region); }
 
  private:
+  [[nodiscard]] bool merges(const Extent& extent, const Extent* neighbour) const;
   SizeIndex& index_of(const Extent& extent);
   void index(Extent& extent);
   void unindex(Extent& extent);
@@ -41,6 +51,8 @@ class Extents {
   ObjectPool<Extent> records_;
   std::map<Address, Range> ranges_;
   PerRegion<SizeIndex> vacant_;
+  std::size_t waits_ = 0;
+  Epoch awaited_ = kForever;  // The oldest goal.
 };
 
 }  // namespace gpuheap

@@ -86,6 +86,7 @@ class Pool {
   [[nodiscard]] Backing& backing() const { return *backing_; }
   [[nodiscard]] const BlockIndex& blocks() const { return blocks_; }
   [[nodiscard]] const StreamCaches& caches() const { return caches_; }
+  Extents& extents() { return extents_; }
   [[nodiscard]] const Extents& extents() const { return extents_; }
   [[nodiscard]] const Slabs& slabs() const { return slabs_; }
 

@@ -1,4 +1,4 @@
-// Several pools over the same pages, budget and timeline.
+// Pools, and the pages, budget and timeline that they share.
 
 #include <unistd.h>
 
@@ -46,6 +46,36 @@ TEST_CASE_FIXTURE(TwoPools, "a busy stream holds back its blocks in every pool")
   release_idle(other);
   CHECK(taken_from(driver) == 0);
   validate(heap, {&heap.pool, &other});
+}
+
+TEST_CASE("memory that a request waits for is not spoiled by a later free beside it") {
+  HostDriver& driver = new_device();
+  const auto heap = runtime().create_heap(driver, {.limit = 64 * MiB});
+  const OwnedStream busy(*heap);
+  const OwnedStream taker(*heap);
+  std::optional<Latch> earlier_work(std::in_place, driver, busy.ref());
+  allocate_and_free(*heap, {60 * MiB, busy.ref()});
+  auto asking =
+      std::async(std::launch::async, [&] { return heap->try_allocate({40 * MiB, taker.ref()}); });
+  for (Backoff backoff; take_snapshot(*heap).overhead.fences == 0;) backoff.pause();
+
+  const Latch later_work(driver, busy.ref());
+  allocate_and_free(*heap, {20 * MiB, busy.ref()});
+  allocate_and_free(*heap, {18 * MiB, busy.ref()});
+  earlier_work.reset();
+  CHECK(asking.get() != 0);
+}
+
+TEST_CASE("a segment counts as gone before the driver can give its addresses to another thread") {
+  BarePool heap(new_device(), 16 * MiB);
+  const Span segment = heap.pages.add_segment(kGranule, Region::Large).value();
+  const auto while_unlocked = [&](const auto& free_segments) {
+    CHECK(heap.ledger.shrinks() == 1);
+    CHECK(heap.ledger.stats().held_bytes == kGranule);
+    free_segments();
+  };
+  heap.pages.release_segments({segment}, while_unlocked, nullptr);
+  CHECK(heap.ledger.stats().held_bytes == 0);
 }
 
 TEST_CASE("the store knows who has received a page until the page is released") {

@@ -50,8 +50,7 @@ const Damage kDamages[] = {
     {"a stream knows its latest free", [](Records& r) { r.hole->epoch = kForever; }},
     {"the device's cache has only clean memory",
      [](Records& r) {
-       const_cast<Extents&>(r.heap.pool.extents())
-           .hand_over(*r.hole, r.heap.pool.caches().device(), 1);
+       r.heap.pool.extents().hand_over(*r.hole, r.heap.pool.caches().device(), 1);
      }},
     {"a block is found by its address", [](Records& r) { r.plain->address += 256; }},
     {"a block holds what was asked for", [](Records& r) { ++r.plain->requested; }},
@@ -63,7 +62,7 @@ const Damage kDamages[] = {
     {"a block without an alias is one extent, at its home address",
      [](Records& r) { std::swap(r.plain->place.pieces, r.other->place.pieces); }},
     {"every used extent belongs to a block or a slab",
-     [](Records& r) { const_cast<Extents&>(r.heap.pool.extents()).take(*r.hole, r.hole->span); }},
+     [](Records& r) { r.heap.pool.extents().take(*r.hole, r.hole->span); }},
     {"a tiny block is a slot of its slab", [](Records& r) { r.tiny->size *= 2; }},
     {"a slab's free slots are those without a block",
      [](Records& r) { r.tiny->place.slab->free_slots |= 1U; }},

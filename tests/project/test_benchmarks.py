@@ -81,7 +81,7 @@ def test_all_allocators_run_a_pass_before_any_runs_the_next(benchmarks, workers,
 
 def test_job_reports_each_peer_over_the_passes_after_the_warm_up(benchmarks, workers):
     workers["default"].seconds = lambda seed: 2.0 * seed if seed else 1000.0
-    rows = rows_of(benchmarks("jobs").measure("serving", workers))
+    rows = rows_of(benchmarks("jobs").measure("sharded", workers))
     assert list(rows["Held over live"].values()) == [1.1, 1.2, 1.3, 1.4]
     assert list(rows["Seconds"].values()) == [21, 42, 21, 21]
     assert list(rows["Paired ratio"].values()) == [None, (0.5, 0.5, 0.5), (1, 1, 1), (1, 1, 1)]
@@ -102,11 +102,11 @@ def test_peer_that_ran_apart_sees_the_same_shapes_and_has_no_paired_ratio(benchm
 def test_allocator_that_fails_loses_only_its_own_column(benchmarks, workers, tmp_path, failing):
     workers["default"].seconds = lambda seed: math.nan if seed == failing else seed
     figures, results = benchmarks("figures"), tmp_path / "results.json"
-    figures.save(results, "serving", list(benchmarks("jobs").measure("serving", workers)))
-    lines = figures.tabulate(results, ["serving"]).splitlines()
-    assert "| `serving` | Held over live | 1.100 | failed | 1.300 | 1.400 |" in lines
+    figures.save(results, "sharded", list(benchmarks("jobs").measure("sharded", workers)))
+    lines = figures.tabulate(results, ["sharded"]).splitlines()
+    assert "| `sharded` | Held over live | 1.100 | failed | 1.300 | 1.400 |" in lines
     level = "1.000 (1.000 to 1.000)"
-    assert f"| `serving` | Paired ratio |  | failed | {level} | {level} |" in lines
+    assert f"| `sharded` | Paired ratio |  | failed | {level} | {level} |" in lines
 
 
 def test_parts_that_raise_or_die_keep_their_figures_and_lose_no_others(
