@@ -95,7 +95,7 @@ def measure(job: str, workers: Workers) -> Iterator[Figure]:
         close(group)
 
     def row(what: str, cell: Callable[[str], Any]) -> Figure:
-        return Figure(what, {mode: cell(mode) for mode in MODES})
+        return Figure(what, {mode: cell(mode) if mode in seconds else None for mode in MODES})
 
     live, paired = memory["gpuheap"].live, set(plan.groups[0]) - {"gpuheap"}
     yield row("Held over live", lambda mode: memory[mode].held / live)
