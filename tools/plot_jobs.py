@@ -6,6 +6,7 @@ It reads the results that `make bench` wrote, or else the table in docs/referenc
 """
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -23,7 +24,7 @@ ALLOCATORS = {
 
 def read_results(results: Path) -> dict[str, list[float]]:
     return {
-        job: list(ratios.values())
+        job: [ratio or math.nan for ratio in ratios.values()]
         for job, part in json.loads(results.read_text()).items()
         for what, ratios in part["rows"]
         if what == "Held over live"
@@ -31,9 +32,11 @@ def read_results(results: Path) -> dict[str, list[float]]:
 
 
 def read_page() -> dict[str, list[float]]:
-    row = r"^\| `(\w+)` \| Held over live \|((?: [\d.]+ \|){4})"
+    row = r"^\| `(\w+)` \| Held over live \|((?: [\d.]* \|){4})"
     rows = re.findall(row, (DOCS / "reference/benchmarks.md").read_text(), re.MULTILINE)
-    return {job: [float(cell) for cell in cells.split("|")[:-1]] for job, cells in rows}
+    return {
+        job: [float(cell.strip() or "nan") for cell in cells.split("|")[:-1]] for job, cells in rows
+    }
 
 
 if __name__ == "__main__":

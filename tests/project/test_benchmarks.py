@@ -87,6 +87,11 @@ def test_job_reports_each_peer_over_the_passes_after_the_warm_up(benchmarks, wor
     assert list(rows["Paired ratio"].values()) == [None, (0.5, 0.5, 0.5), (1, 1, 1), (1, 1, 1)]
 
 
+def test_peer_that_a_job_leaves_out_has_empty_cells(benchmarks, workers):
+    rows = rows_of(benchmarks("jobs").measure("serving", workers))
+    assert list(rows["Held over live"].values()) == [1.1, 1.2, 1.3, None]
+
+
 def test_peer_that_ran_apart_sees_the_same_shapes_and_has_no_paired_ratio(benchmarks, workers):
     for worker in workers.values():
         worker.seconds = lambda seed: seed + 1.0
