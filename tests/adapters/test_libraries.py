@@ -35,6 +35,7 @@ LIBRARY_OF = {"with_cupy": "cupy", "with_numba": "numba", "with_cuda_core": "cud
         ("with_numba.sends_arrays", {}),
         ("with_numba.sends_arrays", {"GPUHEAP_STITCH": "0"}),
         ("with_cuda_core.buffers", {}),
+        ("with_cuda_core.runs_out", {}),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else value,
 )

@@ -3,6 +3,7 @@ import sys
 import threading
 
 from cuda.core import Device, LegacyPinnedMemoryResource
+from cuda.core._utils.cuda_utils import CUDAError
 
 MiB = 1 << 20
 
@@ -33,3 +34,14 @@ def buffers():
     if "gpuheap" in sys.modules:
         assert sys.modules["gpuheap"].heap().stats().libraries["cuda.core"][::2] == (0, 8)
     return seen
+
+
+def runs_out():
+    device = Device()
+    device.set_current()
+    try:
+        device.allocate(1 << 40, stream=device.default_stream)
+    except CUDAError as error:
+        smaller = device.allocate(MiB, stream=device.default_stream)
+        return "CUDA_ERROR_OUT_OF_MEMORY" in str(error), smaller.size
+    return None

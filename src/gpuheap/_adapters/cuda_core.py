@@ -5,10 +5,12 @@ import inspect
 from typing import Any
 
 from cuda.core import Buffer, Device, DeviceMemoryResource, MemoryResource
+from cuda.core._utils import cuda_utils
 
 from gpuheap import _core
 from gpuheap._adapters import devices, paging
 from gpuheap._base.sizes import parse_size
+from gpuheap.errors import OutOfMemoryError
 
 # Earlier releases of cuda.core free a dropped buffer on the default stream, whichever stream it was
 # allocated on.
@@ -17,6 +19,13 @@ _BUFFERS_KEEP_A_STREAM = "stream" in inspect.signature(Buffer.from_handle).param
 _INVALIDATED_CAPTURE = 2**64 - 1
 
 _resources: dict[int, "HeapResource"] = {}
+
+# Later releases of cuda.core have a type of their own for this error.
+_ShortageOfCudaCore: Any = getattr(cuda_utils, "CUDAOutOfMemoryError", cuda_utils.CUDAError)
+
+
+class HeapOutOfMemoryError(OutOfMemoryError, _ShortageOfCudaCore):  # type: ignore[misc]
+    """A program that catches cuda.core's error catches this one too."""
 
 
 class HeapResource(MemoryResource):  # type: ignore[misc]
@@ -38,7 +47,10 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
         if self._driver.capture_id(handle) == _INVALIDATED_CAPTURE:
             # CUDA's own pool refuses such a stream, with the error that programs catch.
             return DeviceMemoryResource(self._device).allocate(size, stream=stream)
-        ptr = self._heap.allocate(parse_size(size), handle)
+        try:
+            ptr = self._heap.allocate(parse_size(size), handle)
+        except OutOfMemoryError as error:
+            raise HeapOutOfMemoryError(f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from None
         if _BUFFERS_KEEP_A_STREAM:
             return Buffer.from_handle(ptr, size, mr=self, stream=stream)
         return Buffer.from_handle(ptr, size, mr=self)
