@@ -49,7 +49,7 @@ class LockedHeap {
   void lock() { lock_.lock(); }
   void unlock() noexcept;
   // The lock is back afterwards, even if `step` throws.
-  void unlocked(auto step) {
+  void unlocked(const auto& step) {
     unlock();
     const Rollback relock([&] { lock(); });
     assert_no_heap_lock();

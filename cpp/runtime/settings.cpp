@@ -63,7 +63,7 @@ std::size_t parse_size(std::string_view text, const std::string& quoted) {
     throw InvalidArgument(quoted + " is no whole number of bytes. Is a unit missing?");
   }
   const __int128 nbytes = digits * bytes_in(unit) / scale;
-  if (nbytes <= kUnlimited) return static_cast<std::size_t>(nbytes);
+  if (nbytes <= static_cast<__int128>(kUnlimited)) return static_cast<std::size_t>(nbytes);
   throw InvalidArgument("A size above 2**62 bytes is too large for any device.");
 }
 

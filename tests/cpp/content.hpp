@@ -21,7 +21,7 @@ struct Content {
   }
 
  private:
-  // Both ends, and round addresses in between. A view keeps the offsets within a page, so blocks
+  // Both ends, and round addresses in between. An alias keeps the offsets within a page, so blocks
   // that share memory sample the same bytes even where their addresses differ.
   void for_each_sample(auto visit) const {
     const std::size_t stride = nbytes <= kLargestTiny ? kMinAlignment : 256 * KiB;

@@ -113,12 +113,12 @@ class Scenario {
 
     // Whichever fence is lost, these blocks must not be reused before the stream has read them.
     const Address own = allocate("change streams", {4 * MiB, owned->ref()});
-    const Address lent = allocate("change streams", {4 * MiB, borrowed});
-    attempt("name a stream", [&] { heap_->used_on(lent, owned->ref()); });
+    const Address moved = allocate("change streams", {4 * MiB, borrowed});
+    attempt("name a stream", [&] { heap_->used_on(moved, owned->ref()); });
     Latch latch(driver_, owned->ref());
     // A heap that is short of memory waits for its streams.
     if (mishap_ == Mishap::DriverRunsShort || mishap_ == Mishap::MemoryIsTaken) latch.release();
-    for (const Address address : {own, lent}) {
+    for (const Address address : {own, moved}) {
       if (address == 0) continue;
       queue(driver_, owned->ref(), [block = live_.at(address)] { CHECK(block.intact()); });
       free(address);

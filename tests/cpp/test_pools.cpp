@@ -57,7 +57,13 @@ TEST_CASE("memory that a request waits for is not spoiled by a later free beside
   allocate_and_free(*heap, {60 * MiB, busy.ref()});
   auto asking =
       std::async(std::launch::async, [&] { return heap->try_allocate({40 * MiB, taker.ref()}); });
-  for (Backoff backoff; take_snapshot(*heap).overhead.fences == 0;) backoff.pause();
+  // The request waits for all frees up to the fence that follows its first search.
+  const auto wait_for_fences = [&](std::size_t count) {
+    for (Backoff backoff; take_snapshot(*heap).overhead.fences < count;) backoff.pause();
+  };
+  wait_for_fences(1);
+  allocate_and_free(*heap, {20 * MiB, busy.ref()});
+  wait_for_fences(2);
 
   const Latch later_work(driver, busy.ref());
   allocate_and_free(*heap, {20 * MiB, busy.ref()});

@@ -21,7 +21,7 @@ class Levels {
     return add("malloc KiB", (from_malloc.uordblks + from_malloc.hblkhd) / KiB, 256) +
            add("process KiB", anonymous_kibibytes(), 8192) +
            add("addresses MiB", overhead.address_bytes / MiB, 2048) +
-           add("mapped pages", overhead.mapped_pages, 256) + add("lanes", overhead.streams, 32) +
+           add("mapped pages", overhead.mapped_pages, 256) + add("streams", overhead.streams, 32) +
            add("events", overhead.fences, 32);
   }
 

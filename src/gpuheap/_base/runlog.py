@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpuheap import _core
 from gpuheap._base.stats import LibraryStats
 
-_RECORD = struct.Struct("=12Q")  # Ledger::Record in cpp/heap/ledger.hpp
+_RECORD = struct.Struct("=12Q")  # Ledger::Record in cpp/pages/ledger.hpp
 _LIBRARY = struct.Struct("=3Q")  # One for each library follows the record.
 _FILE_NAME = r"heap-(?P<host>.*?)(?:-rank(?P<rank>\d+))?-pid\d+-\w{6}"  # See process_label.hpp.
 
