@@ -10,8 +10,8 @@ namespace {
 
 // The number is `digits / scale`, which is exact where a float is not.
 struct Quantity {
-  __int128 digits = 0;
-  __int128 scale = 1;
+  __uint128_t digits = 0;
+  __uint128_t scale = 1;
   std::string unit;
 };
 
@@ -62,8 +62,8 @@ std::size_t parse_size(std::string_view text, const std::string& quoted) {
   if (bytes_in(unit) == 1 && digits % scale != 0) {
     throw InvalidArgument(quoted + " is no whole number of bytes. Is a unit missing?");
   }
-  const __int128 nbytes = digits * bytes_in(unit) / scale;
-  if (nbytes <= static_cast<__int128>(kUnlimited)) return static_cast<std::size_t>(nbytes);
+  const __uint128_t nbytes = digits * bytes_in(unit) / scale;
+  if (nbytes <= kUnlimited) return static_cast<std::size_t>(nbytes);
   throw InvalidArgument("A size above 2**62 bytes is too large for any device.");
 }
 
