@@ -39,9 +39,10 @@ demo: .venv/installed
 	@echo "The overrun, the leak and the needless copy are also on the page build/demo.html"
 
 # The tests start Python very often, and under PYTHONDONTWRITEBYTECODE each start would compile anew.
+# Each would also start threads for NumPy, which spin for longer than most of these programs run.
 test: .venv/installed
 	$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/pytest -n auto --dist worksteal -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal -m 'not (gpu and whole_gpu)' $(PYTEST_FLAGS)
 
 # Needs doctest's header: `apt-get install doctest-dev`.
 test-cpp: .venv/tools
