@@ -7,7 +7,9 @@ from support.checking import check_source
 MODES = ["", "--precise", "--guard", "--guard-before"]
 START = """
 import ctypes, gc, os, threading, numpy, gpuheap
+from support import compiled_kernels
 from support.devices import CudaDevice, HostDevice, Latch
+compiled_kernels.share_between_programs()
 device = (HostDevice if os.environ["GPUHEAP_DRIVER"] == "host" else CudaDevice)()
 MiB = 1 << 20
 def pass_the_quarantine(heap):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import gpuheap
 from gpuheap import _core
@@ -18,6 +17,8 @@ def handle_of(stream):
 
 def in_thread(function):
     """Start `function` and return its future."""
+    from concurrent.futures import ThreadPoolExecutor  # Most programs would import it in vain.
+
     executor = ThreadPoolExecutor(1)
     future = executor.submit(function)
     executor.shutdown(wait=False)

@@ -9,6 +9,7 @@ import functools
 import os
 import struct
 
+from support import compiled_kernels
 from support.cuda_calls import cuda, made_by
 from support.devices import handle_of
 
@@ -109,6 +110,7 @@ def _load_kernels():
     """
     from gpuheap._base import nvrtc
 
+    compiled_kernels.share_between_programs()
     cuda("cuInit", 0)()
     write_bytes = nvrtc.load_kernel(0, SOURCE, "write_bytes")
     cuda("cuCtxSetCurrent", write_bytes.context)()

@@ -6,6 +6,7 @@ The server never loads CUDA, which would not survive a fork, so tests on a GPU c
 """
 
 import functools
+import gc
 import importlib
 import io
 import json
@@ -16,10 +17,12 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stderr, suppress
 
 # Any other variable may be read as a process starts, so each set of them has its own server.
 SET_FOR_EACH_RUN = {"PYTEST_CURRENT_TEST", "TMPDIR"}
+# Arrow starts threads, which would take the signals that are meant for a supervisor.
+READ_TRACES = {"report", "replay"}
 LONGEST_MESSAGE = 1 << 17
 
 
@@ -27,15 +30,16 @@ def run_warm(words, environment):
     """Like `subprocess.run` with captured text, in the current folder."""
     lasting = frozenset(item for item in environment.items() if item[0] not in SET_FOR_EACH_RUN)
     passing = {name: environment[name] for name in SET_FOR_EACH_RUN & environment.keys()}
-    return _server_with(lasting).run(list(map(os.fsdecode, words)), passing)
+    server = _server_with(lasting, bool(READ_TRACES.intersection(words[:1])))
+    return server.run(list(map(os.fsdecode, words)), passing)
 
 
 class _Server:
-    def __init__(self, environment):
+    def __init__(self, environment, with_arrow):
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno())],
+                [sys.executable, "-P", __file__, str(theirs.fileno()), str(with_arrow)],
                 env=dict(environment),
                 pass_fds=[theirs.fileno()],
                 stdout=subprocess.DEVNULL,
@@ -90,13 +94,16 @@ def _fork_for_each_request(channel):
         channel.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _serve(descriptor):
+def _serve(descriptor, with_arrow):
     from gpuheap.cli import main
 
-    # Typer imports much of itself only as it parses.
-    sys.argv[1:] = ["--version"]
-    with suppress(SystemExit), redirect_stdout(io.StringIO()):
+    if with_arrow:
+        importlib.import_module("gpuheap.cli.reporting")
+    # Typer imports much of itself, and Pydantic, only as it reads the value of an option.
+    sys.argv[1:] = ["check", "--html", "no program follows"]
+    with suppress(SystemExit), redirect_stderr(io.StringIO()):
         main()
+    gc.freeze()  # Or each fork would copy most of this process as it collects.
     with socket.socket(fileno=descriptor) as channel:
         (words, variables, folder), outputs = _fork_for_each_request(channel)
     for standard, output in enumerate(outputs, 1):
@@ -111,4 +118,4 @@ def _serve(descriptor):
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2] == "True")

@@ -27,7 +27,8 @@ def simulated_cuda(folder, lacks=lambda call: False):
     script.write_text(f"{{ global: *; {hidden and 'local:'} {hidden}}};")
     linking = f"-Wl,-soname,{library.name},-Bsymbolic,--version-script={script}"
     subprocess.run(["c++", "-shared", linking, _object_file(), "-o", library], check=True)
-    return {"GPUHEAP_DRIVER": "cuda", "LD_LIBRARY_PATH": str(folder), "GPUHEAP_CUPTI": str(library)}
+    folders = dict.fromkeys(["LD_LIBRARY_PATH", "SIMULATED_KERNEL_FOLDER"], str(folder))
+    return folders | {"GPUHEAP_DRIVER": "cuda", "GPUHEAP_CUPTI": str(library)}
 
 
 def _object_file():
