@@ -30,7 +30,9 @@ Block* Pool::allocate(const Request& request, Timeline::Target target, Source so
   }
 
   const HeldTarget held(target);
-  Block* block = create_block(request, home, size, source);
+  Block* block = request.library == Library::Numba && size <= std::exchange(spare_growth_, 0)
+                     ? create_block({.alignment = request.alignment}, home, size, Source::Growth)
+                     : create_block(request, home, size, source);
   if (block == nullptr) return nullptr;
   block->address = block->place.address;
   blocks_.add(*block);
@@ -129,6 +131,13 @@ void Pool::park(Block& block) {
     user->parked_bytes += block.size;
     user->stream.last_awaited = block.freed_at;
   }
+  // Numba's own manager holds ten dead arrays too. If the next request may take new memory in place
+  // of this block, one fence over the device serves several frees.
+  constexpr std::size_t kMostDeadArrays = 10;
+  constexpr std::size_t kMostDeadBytes = 256 * MiB;
+  const StreamCache& device = caches_.device();
+  const bool few = device.parked.size() <= kMostDeadArrays && device.parked_bytes < kMostDeadBytes;
+  if (block.library == Library::Numba) spare_growth_ = few ? block.size : 0;
 }
 
 Block* Pool::take_clean(const Request& request, std::size_t size, Source source) {

@@ -122,6 +122,7 @@ class Pool {
   std::string driver_refusal_;
   std::uint64_t blocks_made_ = 0;
   std::size_t unfenced_bytes_ = 0;
+  std::size_t spare_growth_ = 0;  // See `park`.
   std::size_t parks_since_catching_up_ = 0;
   std::size_t streams_after_sweep_ = 0;
 };
