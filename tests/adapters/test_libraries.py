@@ -47,6 +47,17 @@ def test_result_is_the_same_as_without_gpuheap(program, variables):
     assert (finished.summary["notes"], "Exception ignored" in finished.stderr) == ([], False)
 
 
+def test_cuda_core_does_not_grow_while_buffers_are_freed_on_another_stream():
+    plain = in_thread(lambda: run_plain("with_cuda_core.frees_on_another_stream"))
+    assert on_heap("with_cuda_core.frees_on_another_stream")
+    assert plain.result().result
+
+
+def test_what_cuda_core_freed_beside_a_graph_goes_to_a_library_that_runs_short():
+    program = "with_cuda_core.gives_way_after_a_node_was_set"
+    assert on_heap(program, options=["--limit", "1GiB"]) == [0, 600]
+
+
 def test_graph_keeps_what_cupy_freed_while_it_captured():
     assert on_heap("with_cupy.graph_with_temporaries") == [20, 20, True]
 

@@ -222,6 +222,15 @@ def test_allocations_without_a_stream_go_on_beside_a_stalled_one(device, heap):
     assert heap.stats().held_bytes == 20 * 16 * MiB
 
 
+@pytest.mark.parametrize(("nbytes", "blocks"), [(2 * MiB, 11), (64 * MiB, 4), (256 * MiB, 1)])
+def test_loop_without_a_stream_takes_turns_with_a_few_blocks_to_save_fences(host, nbytes, blocks):
+    heap = host.heap()
+    numba = _core.LibraryHeap(heap, "numba")
+    for _ in range(50):
+        numba.free(numba.allocate_for_any_stream(nbytes))
+    assert heap.stats().held_bytes == blocks * nbytes
+
+
 def test_batch_of_frees_waits_for_the_device_only_if_much_is_at_stake(device, heap):
     numba, latch = _core.LibraryHeap(heap, "numba"), device.latch(heap.stream())
     numba.free(numba.allocate_for_any_stream(8 * MiB))
@@ -253,6 +262,19 @@ def test_block_freed_on_another_stream_waits_for_that_stream(device, heap):
     assert not overlap(first, second, 8 * MiB)
     core.free(second, own.handle)
     assert core.allocate(8 * MiB, own.handle) == second
+
+
+def test_frees_pile_up_only_while_much_waits_for_another_stream(device, heap):
+    core, own, other = _core.LibraryHeap(heap, "cuda.core"), heap.stream(), heap.stream()
+    latch = device.latch(other)
+    core.free(core.allocate(64 * MiB, other.handle), other.handle)
+    core.free(core.allocate(32 * MiB, own.handle), other.handle)
+    assert not core.frees_pile_up()
+    core.free(core.allocate(32 * MiB, own.handle), other.handle)
+    assert core.frees_pile_up()
+    latch.release()
+    device.synchronize(other)
+    eventually(lambda: not core.frees_pile_up())
 
 
 def test_block_is_found_from_any_address_in_it(heap):

@@ -2,7 +2,7 @@ import ctypes
 import sys
 import threading
 
-from cuda.core import Device, LegacyPinnedMemoryResource
+from cuda.core import Device, DeviceMemoryResource, LegacyPinnedMemoryResource
 from cuda.core._utils.cuda_utils import CUDAError
 
 MiB = 1 << 20
@@ -45,3 +45,41 @@ def runs_out():
         smaller = device.allocate(MiB, stream=device.default_stream)
         return "CUDA_ERROR_OUT_OF_MEMORY" in str(error), smaller.size
     return None
+
+
+def frees_on_another_stream():
+    """The device is far behind, but events order the reuse, so the loop stays small."""
+    from gpu_programs.common import heap, stall, torch
+
+    device = Device()
+    device.set_current()
+    maker, user = device.create_stream(), device.create_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(user.handle))):
+        stall(1)
+    for _ in range(50):
+        buffer = device.allocate(64 * MiB, stream=maker)
+        user.wait(maker)
+        buffer.fill(9, stream=user)
+        buffer.close(user)
+        maker.wait(user)
+    held = DeviceMemoryResource(device).attributes.reserved_mem_high
+    held += heap().stats().peak_held_bytes if heap() else 0
+    user.sync()
+    return held <= 256 * MiB
+
+
+def gives_way_after_a_node_was_set():
+    """The limit leaves room for only one of the two blocks."""
+    from cuda.bindings import driver
+    from gpu_programs.common import raw
+
+    device = Device()
+    device.set_current()
+    buffer = device.allocate(600 * MiB, stream=device.default_stream)
+    node = driver.CUDA_MEMSET_NODE_PARAMS()
+    node.dst, node.elementSize, node.width, node.height = int(buffer.handle), 1, 1, 1
+    _, graph = driver.cuGraphCreate(0)
+    added, _ = driver.cuGraphAddMemsetNode(graph, None, 0, node, driver.cuCtxGetCurrent()[1])
+    driver.cuGraphDestroy(graph)
+    buffer.close()
+    return int(added), raw(600 * MiB).nbytes // MiB

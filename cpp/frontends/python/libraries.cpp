@@ -45,6 +45,22 @@ class LibraryHeap {
   void empty_cache() { gpuheap::empty_cache(*heap_, library_); }
   void hold_back_frees() { gpuheap::hold_back_frees(*heap_); }
 
+  // Whether much that the library has freed still waits for streams other than its own.
+  bool frees_pile_up() {
+    constexpr std::size_t kMuch = 64 * MiB;
+    const LateWaiting waiting;
+    LockedHeap locked(*heap_, waiting);
+    const auto much_waits = [&] {
+      std::size_t bytes = 0;
+      for (const StreamCache* cache : locked.memory().pool.caches().all()) {
+        if (cache->stream.owner == library_) bytes += cache->parked_bytes;
+      }
+      return bytes >= kMuch;
+    };
+    if (much_waits()) locked.catch_up(nullptr, Timeline::Reach::InsteadOfGrowth);
+    return much_waits();
+  }
+
   void free(Address address, std::optional<StreamHandle> stream) {
     // It fails where no stream may be named: in a host function, a forked child or a lost context.
     if (stream) ignoring_errors([&] { heap_->used_on(address, {*stream}); });
@@ -100,6 +116,7 @@ void bind_libraries(nb::module_& module) {
       .def("used_on", &LibraryHeap::used_on, "address"_a, "stream"_a, "lasting"_a = false)
       .def("empty_cache", &LibraryHeap::empty_cache)
       .def("hold_back_frees", &LibraryHeap::hold_back_frees)
+      .def("frees_pile_up", &LibraryHeap::frees_pile_up)
       .def("allocate_for_any_stream", &LibraryHeap::allocate_for_any_stream)
       .def("free", &LibraryHeap::free, "address"_a, "stream"_a = nb::none())
       .def("observe_block", &LibraryHeap::observe_block)

@@ -1,5 +1,6 @@
 """cuda.core on the heap: the memory resource that each `Device` starts with."""
 
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -35,8 +36,15 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._heap = _core.LibraryHeap(devices.open_heap(device), "cuda.core")
+        self._heap = devices.open_heap(device)
+        self._blocks = _core.LibraryHeap(self._heap, "cuda.core")
         self._driver = _core.open_driver("cuda", device)
+        self._heap.on_pressure(self._give_way)
+
+    def _give_way(self, _nbytes: int) -> None:
+        """CUDA's own pool gives its free memory to whoever runs short, even if a graph names it."""
+        if self._driver.has_graphs():
+            self._blocks.empty_cache()
 
     @property
     def device_id(self) -> int:
@@ -47,8 +55,12 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
         if self._driver.capture_id(handle) == _INVALIDATED_CAPTURE:
             # CUDA's own pool refuses such a stream, with the error that programs catch.
             return DeviceMemoryResource(self._device).allocate(size, stream=stream)
+        if self._blocks.frees_pile_up() and self._heap.limit is None:
+            # The heap cannot see the events by which CUDA's pool reuses another stream's frees.
+            with contextlib.suppress(cuda_utils.CUDAError, RuntimeError):
+                return DeviceMemoryResource(self._device).allocate(size, stream=stream)
         try:
-            ptr = self._heap.allocate(parse_size(size), handle)
+            ptr = self._blocks.allocate(parse_size(size), handle)
         except OutOfMemoryError as error:
             raise HeapOutOfMemoryError(f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from None
         if _BUFFERS_KEEP_A_STREAM:
@@ -61,7 +73,7 @@ class HeapResource(MemoryResource):  # type: ignore[misc]
             if stream.device.device_id != self._device:
                 stream.sync()
                 stream = None
-        self._heap.free(int(ptr or 0), None if stream is None else _handle_of(stream))
+        self._blocks.free(int(ptr or 0), None if stream is None else _handle_of(stream))
 
     def __repr__(self) -> str:
         return f"<gpuheap's memory resource for device {self._device}>"
