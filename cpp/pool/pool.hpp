@@ -20,7 +20,7 @@ class Pool {
     Block* block = cache != nullptr ? cache->recent : nullptr;
     if (block == nullptr || block->size != block_size(request.nbytes, request.alignment) ||
         target.graph != nullptr || (block->address & (request.alignment - 1)) != 0 ||
-        !below_ceiling(request) || graph_blocks_.has_same(*cache, block->size)) [[unlikely]] {
+        graph_blocks_.has_same(*cache, block->size)) [[unlikely]] {
       return nullptr;
     }
     cache->recent = nullptr;
@@ -65,9 +65,11 @@ class Pool {
   // Gives the driver the free memory that no work can touch.
   void release_idle(const Unlocked& unlocked);
 
+  // As in a library's own cache, a ceiling that was lowered does not bar what it has cached.
   [[nodiscard]] bool below_ceiling(const Request& request) const {
     const std::size_t live = resources_.ledger.stats().of(request.library).live_bytes;
-    return live + request.nbytes <= request.ceiling;
+    return live + request.nbytes <= request.ceiling ||
+           request.nbytes <= idle_bytes_of(request.library);
   }
   // The request's ceiling as a limit on the whole heap.
   [[nodiscard]] std::size_t whole_ceiling(const Request& request) const {

@@ -33,6 +33,7 @@ pytestmark = pytest.mark.gpu
         "limits.reserve_beside_cupy",
         "limits.collector_that_is_turned_off",
         "limits.fraction_beside_cupy",
+        "limits.fraction_below_the_cache",
     ],
 )
 def test_nothing_goes_wrong_with_gpuheap_or_without(program):

@@ -56,6 +56,22 @@ TEST("the memory fraction limits tensors until it is lifted") {
   CHECK_THROWS_AS(allocator().setMemoryFraction(1.5, 0), c10::Error);
 }
 
+TEST("a lowered memory fraction leaves the cached blocks in use until the cache is emptied") {
+  allocate(192 * MiB).clear();
+  allow(64 * MiB);
+  CHECK_NOTHROW(allocate(192 * MiB));
+  {
+    const DataPtr half = allocate(96 * MiB);
+    CHECK_NOTHROW(allocate(96 * MiB));
+  }
+  SUBCASE("by the program") { caching::emptyCache(); }
+  SUBCASE("by a request that does not fit") {
+    CHECK_THROWS_AS(allocate(256 * MiB), c10::OutOfMemoryError);
+  }
+  CHECK_THROWS_AS(allocate(96 * MiB), c10::OutOfMemoryError);
+  CHECK_NOTHROW(allocate(32 * MiB));
+}
+
 TEST("the memory fraction covers ordinary tensors and pools together") {
   allow(256 * MiB);
   const MemPool pool;

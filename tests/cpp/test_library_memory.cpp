@@ -273,6 +273,16 @@ TEST_CASE_FIXTURE(Libraries, "another library's idle memory does not count again
   CHECK(heap->try_allocate(limited) != 0);
 }
 
+TEST_CASE_FIXTURE(Libraries, "a lowered ceiling bars growth, and not what the library has cached") {
+  heap->set_limit({});
+  allocate_and_free(*heap, tensor(2 * kSize, owner));
+  Request limited = tensor(kSize, owner);
+  limited.ceiling = 0;
+  CHECK(heap->try_allocate(limited) != 0);
+  CHECK(heap->try_allocate(limited) != 0);
+  CHECK(heap->try_allocate(limited) == 0);
+}
+
 TEST_CASE_FIXTURE(Libraries, "a graph names no block that was made after its capture") {
   graph = declare_capture(driver);
   graph->end();

@@ -52,6 +52,17 @@ def fraction_beside_cupy():
     return wrong + (out_of_memory(lambda: raw(600 << 20)) is None)
 
 
+def fraction_below_the_cache():
+    """What was cached can be used until the cache is emptied, even if CuPy has taken it."""
+    raw(400 << 20)
+    torch.cuda.synchronize()
+    _array = cupy.empty(400 << 20, "uint8")
+    allow_pytorch(100 << 20)
+    wrong = out_of_memory(lambda: raw(380 << 20)) is not None
+    torch.cuda.empty_cache()
+    return wrong + (out_of_memory(lambda: raw(380 << 20)) is None)
+
+
 def reserve_beside_cupy():
     """Programs take what is reserved and not allocated for room that PyTorch can use."""
     _array, tensor = cupy.empty(1 << 30, "uint8"), raw(100 << 20)

@@ -149,6 +149,7 @@ class Bridge final : public Forwarder {
     for (Device* each : devices_.all()) {
       if (pool == kNoPool) each->heap.empty_cache(/*last_resort=*/false);
       each->count_native();
+      if (pool == kNoPool) each->update_ceiling(/*cache_was_emptied=*/true);
     }
   }
 

@@ -149,7 +149,14 @@ class Device {
   [[nodiscard]] double fraction() const { return fraction_; }
   void set_fraction(double fraction) {
     fraction_ = native_fraction_ = fraction;
-    ceiling_ = fraction < 1 ? static_cast<size_t>(fraction * total_bytes()) : SIZE_MAX;
+    update_ceiling(/*cache_was_emptied=*/false);
+  }
+  // The native allocator checks the fraction only when it grows. So a lowered fraction leaves it
+  // all that it has cached, which is at least the most that it had in use since it was emptied.
+  void update_ceiling(bool cache_was_emptied) {
+    const std::lock_guard guard(publishing_);
+    const size_t share = fraction_ < 1 ? static_cast<size_t>(fraction_ * total_bytes()) : SIZE_MAX;
+    ceiling_ = std::max(share, statistics.most_allocated(/*restart=*/cache_was_emptied));
   }
 
   [[nodiscard]] bool stitching() const { return stitching_; }
@@ -191,6 +198,7 @@ class Device {
         attempt == 0 ? heap.trim() : heap.empty_cache(/*last_resort=*/true);
       } catch (const c10::OutOfMemoryError& error) {
         delegation_ = {};
+        update_ceiling(/*cache_was_emptied=*/true);
         const std::string headline = observing_ ? error.msg() : describe_shortage(error.msg());
         C10_THROW_ERROR(OutOfMemoryError,
                         gpuheapAdapterExplainShortage(heap.get(), nbytes, headline.c_str()));
@@ -301,7 +309,7 @@ class Device {
   bool observing_;
   std::atomic<double> fraction_;
   std::atomic<double> native_fraction_;
-  std::atomic<size_t> ceiling_;  // `fraction_` in bytes, or SIZE_MAX if it sets no limit.
+  std::atomic<size_t> ceiling_;  // SIZE_MAX if the fraction sets no limit.
 
   OpenPools pools_;
   Graphs graphs_{heap};

@@ -25,7 +25,16 @@ class Statistics {
     change(&DeviceStats::allocated_bytes, small, allocated, rounded(nbytes));
     change(&DeviceStats::active_bytes, small, allocated, rounded(nbytes));
     change(&DeviceStats::requested_bytes, small, allocated, nbytes);
-    return {total(&DeviceStats::allocated_bytes), total(&DeviceStats::reserved_bytes)};
+    const size_t in_use = total(&DeviceStats::allocated_bytes);
+    most_allocated_ = std::max(most_allocated_, in_use);
+    return {in_use, total(&DeviceStats::reserved_bytes)};
+  }
+
+  // A peak that the program cannot reset, in whole segments.
+  size_t most_allocated(bool restart) {
+    const std::lock_guard guard(mutex_);
+    if (restart) most_allocated_ = total(&DeviceStats::allocated_bytes);
+    return (most_allocated_ + (2 * MiB) - 1) & ~((2 * MiB) - 1);
   }
 
   void held_changed(const gpuheapAdapterRegion& memory, bool taken) {
@@ -142,6 +151,7 @@ class Statistics {
   DeviceStats heap_;
   DeviceStats native_;
   size_t held_small_ = 0;
+  size_t most_allocated_ = 0;
   size_t held_large_ = 0;
 };
 
