@@ -76,11 +76,11 @@ PyObject* allocate_directly(PyObject* self, PyObject* const* arguments, Py_ssize
   }
 }
 
-PyMethodDef alloc_method{"alloc",
-                         reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(allocate_directly)),
-                         METH_FASTCALL | METH_KEYWORDS,
-                         "alloc($self, nbytes, stream=None, align=256, name=None)\n--\n\n"
-                         "Allocate a block that is ready for work on `stream`."};
+PyMethodDef alloc_method{
+    "alloc", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(allocate_directly)),
+    METH_FASTCALL | METH_KEYWORDS,
+    "alloc($self, nbytes, stream=None, align=256, name=None)\n--\n\n"
+    "Allocate a block that is ready for work on `stream`."};
 
 nb::object allocate_pitched(const HeapHandle& self, nb::handle width_bytes, nb::handle height,
                             nb::handle stream, nb::handle name) {
