@@ -20,7 +20,7 @@ GPU_TEST_PROCESSES ?= 8
 SOAK_OPERATIONS ?= 100000000
 GPU_SOAK_OPERATIONS ?= 15000000
 DIFFERENTIAL_FLAGS ?=
-PYTHON_SPEC ?= python
+PYTHON_SPECS ?= python python=3.14
 STACK_TESTS := tests/recording/test_recording.py tests/recording/test_leak_check.py
 
 # The builds that these recipes start choose their own number of jobs.
@@ -85,14 +85,16 @@ test-torchrun: .venv/installed build/torchrun/installed
 	PYTHONPATH=$(CURDIR)/build/torchrun $(BIN)/pytest tests/launching/test_run_processes.py -k torchrun
 
 # The stack reader depends on the interpreter's internals, which change with each release of Python.
-# Needs micromamba. PYTHON_SPEC=python=3.13 tests that release in place of the newest.
+# Needs micromamba. The second of PYTHON_SPECS is the newest release whose frames are read directly.
 test-newest-python: .venv/tools
-	rm -rf build/conda build/conda-build
-	micromamba create --quiet --yes --prefix $(CURDIR)/build/conda --override-channels \
-	  --channel conda-forge $(PYTHON_SPEC) pip
-	PATH=$(BIN):$$PATH build/conda/bin/python -m pip install --quiet --no-compile \
-	  --root-user-action ignore -Cbuild-dir=build/conda-build . pytest pytest-timeout
-	PYTHONDONTWRITEBYTECODE= build/conda/bin/python -m pytest -m 'not gpu' $(STACK_TESTS)
+	for spec in $(PYTHON_SPECS); do \
+	  rm -rf build/conda build/conda-build && \
+	  micromamba create --quiet --yes --prefix $(CURDIR)/build/conda --override-channels \
+	    --channel conda-forge $$spec pip && \
+	  PATH=$(BIN):$$PATH build/conda/bin/python -m pip install --quiet --no-compile \
+	    --root-user-action ignore -Cbuild-dir=build/conda-build . pytest pytest-timeout && \
+	  PYTHONDONTWRITEBYTECODE= build/conda/bin/python -m pytest -m 'not gpu' $(STACK_TESTS) || exit; \
+	done
 
 test-differential: .venv/installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m differential host $(DIFFERENTIAL_FLAGS)
