@@ -50,9 +50,7 @@ class Allocations {
   // Gives the heap its freed blocks back. Those that a stalled stream holds up go untested.
   void yield(Heap& heap) noexcept {
     const auto has_none = [&] { return !state_.quarantine.has_blocks_of(heap); };
-    bool had_none = false;
-    state_.run([&] { had_none = has_none(); });
-    if (!had_none && !waits_.advance_until(Keep::Nothing, kPatience, has_none)) {
+    if (!state_.ask(has_none) && !waits_.advance_until(Keep::Nothing, kPatience, has_none)) {
       const State::Lock lock(state_);
       ignoring_errors([&] { state_.coverage.unchecked_blocks += state_.quarantine.abandon(heap); });
     }

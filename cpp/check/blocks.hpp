@@ -8,6 +8,7 @@
 #include "check/call_sites.hpp"
 #include "check/order.hpp"
 #include "check/padded_blocks.hpp"
+#include "heap/inspecting.hpp"
 
 namespace gpuheap::check {
 
@@ -16,6 +17,19 @@ bool contains(const auto& items, const auto& item) {
 }
 void add_once(auto& items, const auto& item) {
   if (!contains(items, item)) items.push_back(item);
+}
+
+// The first and the last `each` bytes. If they would meet, the whole span and an empty one.
+inline std::array<Span, 2> ends_of(Span span, std::size_t each) {
+  if (span.size() <= 2 * each) return {span};
+  return {Span{span.begin, span.begin + each}, Span{span.end - each, span.end}};
+}
+
+// Empty for a block that has no guards.
+inline Span guarded_pages(const Layout& layout) {
+  using enum GuardMode;
+  if (layout.guard_mode != GuardAfter && layout.guard_mode != GuardBefore) return {};
+  return {round_down(layout.span.begin, kGranule), round_up(layout.span.end, kGranule)};
 }
 
 struct Use {
@@ -44,11 +58,10 @@ struct Checked {
   StackId freed_at = kNoStack;
   Stage stage = Stage::Live;
 
-  TrackId own = kNoTrack;       // The block's stream. None if its free waits for every stream.
-  bool seen_throughout = true;  // Calls were watched during the whole of its life.
-  std::vector<TrackId>
-      declared;           // The other streams that the program has said it uses the block on.
-  std::vector<Use> uses;  // The latest on each track.
+  TrackId own = kNoTrack;            // The block's stream. None if its free waits for every stream.
+  bool seen_throughout = true;       // Calls were watched during the whole of its life.
+  std::vector<TrackId> declared;     // The other streams that the program has said use it.
+  std::vector<Use> uses;             // The latest on each track.
   std::vector<CallSiteId> given_to;  // The launches that had a pointer to it.
   std::vector<CallSiteId> given_to_after_free;
   bool named = false;  // Some work has referred to it, so it is not reported as unused.
@@ -63,14 +76,30 @@ struct Checked {
   bool swept_on_several = false;
   bool guard_opened = false;
 
-  void begin_next_life();  // Resets everything but the heap and the layout.
+  // Resets everything but the heap and the layout.
+  void begin_next_life() {
+    const auto emptied = [](auto& list) {  // The list keeps its capacity.
+      list.clear();
+      return std::move(list);
+    };
+    *this = {.heap = heap,
+             .layout = layout,
+             .uses = emptied(uses),
+             .given_to = emptied(given_to),
+             .last_work = emptied(last_work)};
+  }
 
   [[nodiscard]] Driver& driver() const { return heap->driver(); }
   [[nodiscard]] bool quarantined() const {
     return stage == Stage::Freed || stage == Stage::Poisoned;
   }
-  // The whole block and an empty span, or the two ends of a huge block on the host.
-  [[nodiscard]] std::array<Span, 2> parts_for_poison() const;
+
+  // The whole block and an empty span, or the two ends of a huge block on the host. Only touched
+  // pages cost memory there, and programs count on that for huge arrays.
+  [[nodiscard]] std::array<Span, 2> parts_for_poison() const {
+    return ends_of(layout.span, kind_of(driver()) == DriverKind::Host ? 128 * MiB : kUnlimited);
+  }
+
   [[nodiscard]] Span zone_before() const { return {layout.room.begin, layout.span.begin}; }
   [[nodiscard]] Span zone_after() const { return {layout.span.end, layout.room.end}; }
 };
@@ -80,30 +109,98 @@ using CheckedPtr = std::shared_ptr<Checked>;
 // The checked blocks by address, and the latest of those that are gone.
 class Blocks {
  public:
-  void add(const CheckedPtr& block);
+  void add(const CheckedPtr& block) {
+    const Layout& layout = block->layout;
+    const auto added = by_room_.emplace_hint(make_way(layout.room), layout.room.begin, block);
+    by_start_.insert(layout.span.begin, added->second);
+    for (Address at = round_down(layout.room.begin, kDistrict); at < layout.room.end;
+         at += kDistrict) {
+      has_had_blocks_[at / kDistrict % has_had_blocks_.size()] = true;
+    }
+  }
+
   void displace(Span reused) { make_way(reused); }  // Forgets the blocks that were there before.
-  void remove(const Checked& block);
+
+  void remove(const Checked& block) {
+    const CheckedPtr* found = by_start_.find(block.layout.span.begin);
+    if (found != nullptr && found->get() == &block) erase(by_room_.find(block.layout.room.begin));
+  }
+
   // Returns the block to its heap. It stays known a while, so that stale pointers are recognised.
-  void give_back(const CheckedPtr& gone, Release how);
-  void forget(const Heap& heap);
+  void give_back(const CheckedPtr& gone, Release how) {
+    constexpr std::size_t kMostRemembered = 4096;
+    release_padded(*gone->heap, gone->layout.span.begin, how);
+    gone_.emplace_back(gone);
+    if (gone_.size() <= kMostRemembered) return;
+    if (const CheckedPtr oldest = gone_.front().lock()) remove(*oldest);
+    gone_.pop_front();
+  }
+
+  void forget(const Heap& heap) {
+    std::erase_if(by_room_, [&](const auto& entry) {
+      if (entry.second->heap != &heap) return false;
+      by_start_.erase(entry.second->layout.span.begin);
+      entry.second->heap = nullptr;
+      entry.second->stage = Stage::Gone;
+      return true;
+    });
+  }
 
   // The block whose room has the address, or null.
-  CheckedPtr around(Address address);
-  // Like `around`, but skips the slow `has_new_owner` for a block that is gone.
-  const CheckedPtr* last_around(Address address);
-  static bool has_new_owner(const Checked& block, Address address);
-  CheckedPtr guarded_by(Address address);  // The block whose guard has the address, or null.
+  CheckedPtr around(Address address) {
+    const CheckedPtr* found = last_around(address);
+    return found == nullptr || has_new_owner(**found, address) ? nullptr : *found;
+  }
 
-  template <class Visit>
-  void for_each(Visit visit) {
+  // Like `around`, but skips the slow `has_new_owner` for a block that is gone.
+  const CheckedPtr* last_around(Address address) {
+    if (!has_had_blocks_[address / kDistrict % has_had_blocks_.size()]) return nullptr;
+    if (const CheckedPtr* found = by_start_.find(address)) return found;
+    const auto after = by_room_.upper_bound(address);
+    if (after == by_room_.begin()) return nullptr;
+    const CheckedPtr& block = std::prev(after)->second;
+    return block->layout.room.contains(address) ? &block : nullptr;
+  }
+
+  // The addresses of a block that is gone may have an owner that the checker never heard of.
+  static bool has_new_owner(const Checked& block, Address address) {
+    return block.stage == Stage::Gone &&
+           locate(*block.heap, address).kind != Location::Kind::Unused;
+  }
+
+  // The block whose guard has the address, or null.
+  CheckedPtr guarded_by(Address address) {
+    const Address reach = address + (2 * kGranule);
+    for (auto next = by_room_.upper_bound(reach); next != by_room_.begin();) {
+      const CheckedPtr& block = (--next)->second;
+      const Span pages = guarded_pages(block->layout);
+      if (block->layout.room.end + (2 * kGranule) < address) break;
+      if (pages.size() == 0 || block->stage == Stage::Gone) continue;
+      if (Span{pages.begin - kGranule, pages.end + kGranule}.contains(address)) return block;
+    }
+    return nullptr;
+  }
+
+  void for_each(auto visit) {
     for (const auto& [room, block] : by_room_) visit(*block);
   }
 
  private:
   using Rooms = std::map<Address, CheckedPtr>;
 
-  Rooms::iterator make_way(Span reused);  // Returns the block that follows.
-  void erase(Rooms::iterator block);
+  // Returns the block that follows.
+  Rooms::iterator make_way(Span reused) {
+    const auto next = by_room_.lower_bound(reused.end);
+    while (next != by_room_.begin() && std::prev(next)->second->layout.room.overlaps(reused)) {
+      erase(std::prev(next));
+    }
+    return next;
+  }
+
+  void erase(Rooms::iterator block) {
+    by_start_.erase(block->second->layout.span.begin);
+    by_room_.erase(block);
+  }
 
   // A launch has dozens of words that point to host memory. This filter rejects them cheaply.
   static constexpr std::size_t kDistrict = 64 * MiB;
@@ -113,10 +210,5 @@ class Blocks {
   AddressMap<const CheckedPtr> by_start_;
   std::deque<std::weak_ptr<Checked>> gone_;
 };
-
-// The first and the last `each` bytes. If they would meet, the whole span and an empty one.
-std::array<Span, 2> ends_of(Span span, std::size_t each);
-// Empty for a block that has no guards.
-Span guarded_pages(const Layout& layout);
 
 }  // namespace gpuheap::check

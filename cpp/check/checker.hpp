@@ -2,7 +2,6 @@
 
 #include "check/allocations.hpp"
 #include "check/frees.hpp"
-#include "check/observer.hpp"
 #include "check/verifier.hpp"
 
 namespace gpuheap::check {
@@ -16,23 +15,77 @@ class Checker final : public AllocationHook {
   Address allocate(Heap& heap, const Request& request) override {
     return allocations_.allocate(heap, request);
   }
-  void passed_over(Heap& heap, Span block) noexcept override;
-  void used_on(Address address, Driver& device, const StreamRef& stream) noexcept override;
-  void freed(Heap& heap, Span span, bool captured) noexcept override {
-    if (!frees_.take(span.begin, captured)) release_padded(heap, span.begin, Release::InOrder);
+
+  void passed_over(Heap& heap, Span block) noexcept override {
+    forget_poison(heap);
+    state_.run([&] {
+      state_.blocks.displace(block);
+      if (++state_.coverage.unchecked_blocks == 1) state_.evidence.save(state_.coverage);
+    });
   }
-  void refused_free(Address address, const Heap* heap) noexcept override;
-  void refused_access(Span span) noexcept override;
+
+  void used_on(Address address, Driver& device, const StreamRef& stream) noexcept override {
+    state_.run([&] {
+      state_.rounds.add_device(device);
+      const CheckedPtr block = state_.blocks.around(address);
+      if (block == nullptr) return;
+      if (stream.kind == StreamKind::Device) block->own = kNoTrack;
+      if (block->own == kNoTrack) return;
+      add_once(block->declared, state_.order.track({&device, stream.handle}).now.track);
+    });
+  }
+
+  void freed(Heap& heap, Span span, bool captured) noexcept override {
+    if (!take_freed(state_, span.begin, captured))
+      release_padded(heap, span.begin, Release::InOrder);
+  }
+
+  void refused_free(Address address, const Heap* heap) noexcept override {
+    const StackId stack = current_stack();
+    state_.run([&] {
+      const CheckedPtr block = state_.blocks.around(address);
+      if (heap != nullptr && (block == nullptr || block->heap != heap)) return;
+      const bool again =
+          block != nullptr && block->stage != Stage::Live && block->layout.span.begin == address;
+      state_.blame_call(stack, again ? "double-free" : "invalid-free", block,
+                        {address, address + 1});
+    });
+  }
+
+  void refused_access(Span span) noexcept override {
+    const StackId stack = current_stack();
+    state_.run([&] {
+      const CheckedPtr block = state_.blocks.around(span.begin);
+      if (block == nullptr) return;
+      const char* what = block->stage == Stage::Live ? "refused-range" : "refused-stale";
+      state_.blame_call(stack, what, block, span);
+    });
+  }
+
   void yield(Heap& heap) noexcept override { allocations_.yield(heap); }
   bool let_go(Heap& heap, bool may_wait) noexcept override {
-    return verifier_.verify_and_forget(heap, may_wait);
+    return verify_and_forget(state_, waits_, heap, may_wait);
   }
 
   // Waits for the program's work, and tests every block. The `last` call also ends the checking.
-  void verify(bool last);
-  [[nodiscard]] std::string evidence();
+  void verify(bool last) { check::verify(state_, waits_, last); }
+
+  [[nodiscard]] std::string evidence() {
+    const State::Lock lock(state_);
+    return state_.evidence.rows(state_.coverage);
+  }
+
   // Reports a fault on the host driver. False if the address is in no guard.
-  bool touched_guard(Address address, std::optional<bool> wrote);
+  bool touched_guard(Address address, std::optional<bool> wrote) {
+    const StackId stack = current_stack();
+    return state_.ask([&] {
+      const CheckedPtr block = state_.blocks.guarded_by(address);
+      if (block == nullptr) return false;
+      const char* what = !wrote ? "guard-access" : *wrote ? "guard-write" : "guard-read";
+      state_.blame_call(stack, what, block, {address, address + 1});
+      return block->guard_opened = open_guard(address);
+    });
+  }
 
   WorkObserver& observer() { return *observer_; }
 
@@ -40,8 +93,6 @@ class Checker final : public AllocationHook {
   State state_;
   Waits waits_{state_};
   Allocations allocations_;
-  Frees frees_{state_};
-  Verifier verifier_{state_, waits_};
   std::unique_ptr<WorkObserver> observer_ = make_observer(state_);
 };
 

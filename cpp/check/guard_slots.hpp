@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.hpp"
 #include "heap/heap_state.hpp"
 
 namespace gpuheap::check {
@@ -10,13 +11,58 @@ class GuardSlots {
  public:
   explicit GuardSlots(HeapMemory& memory) : memory_(memory) {}
 
-  std::optional<Span> take(const Request& request);
+  std::optional<Span> take(const Request& request) {
+    constexpr std::size_t kSparesInAnyCase = 64 * MiB;
+    const std::size_t size = round_up(request.nbytes, kGranule);
+    std::optional<Span> slot;
+    if (const auto spare = spares_.extract(size)) {
+      slot = spare.mapped();
+      spare_bytes_ -= size;
+    } else if (request.effort != Effort::Reuse) {
+      release_spares(std::max(kSparesInAnyCase, used_bytes_));
+      slot = create(size, memory_.pool.whole_ceiling(request));
+    }
+    if (slot) used_bytes_ += size;
+    return slot;
+  }
+
   // No work may still use the block. It does nothing for one that lies in no slot.
-  void give_back_slot_of(Span block);
-  void release_spares(std::size_t bytes_to_keep);
+  void give_back_slot_of(Span block) {
+    const std::optional<Span> reserved =
+        memory_.pages.reservation_around(block, PageStore::Owner::Hook);
+    if (!reserved) return;
+    const Span slot = without_guards(*reserved);
+    spares_.emplace(slot.size(), slot);
+    used_bytes_ -= slot.size();
+    spare_bytes_ += slot.size();
+  }
+
+  void release_spares(std::size_t bytes_to_keep) {
+    while (spare_bytes_ > bytes_to_keep) {
+      const Span slot = spares_.extract(std::prev(spares_.end())).mapped();
+      spare_bytes_ -= slot.size();
+      memory_.pages.unreserve(with_guards(slot));
+    }
+  }
 
  private:
-  std::optional<Span> create(std::size_t size, std::size_t ceiling);
+  static Span with_guards(Span slot) { return {slot.begin - kGranule, slot.end + kGranule}; }
+  static Span without_guards(Span all) { return {all.begin + kGranule, all.end - kGranule}; }
+
+  std::optional<Span> create(std::size_t size, std::size_t ceiling) {
+    constexpr std::size_t kLargestPage = 64 * MiB;
+    if (size > memory_.ledger.room(ceiling)) return std::nullopt;
+    try {
+      const Span reserved = memory_.pages.reserve(size + (2 * kGranule), PageStore::Owner::Hook);
+      Rollback unreserve([&] { memory_.pages.unreserve(reserved); });
+      const Span slot = without_guards(reserved);
+      if (!memory_.pages.commit(slot, kLargestPage)) return std::nullopt;
+      unreserve.dismiss();
+      return slot;
+    } catch (const OutOfMemory&) {
+      return std::nullopt;  // Of addresses, or of mappings.
+    }
+  }
 
   HeapMemory& memory_;
   std::multimap<std::size_t, Span> spares_;

@@ -1,5 +1,3 @@
-#include "check/observer.hpp"
-
 #include "check/work_check.hpp"
 #include "record/ring.hpp"
 
@@ -120,8 +118,7 @@ class Observer final : public WorkObserver {
     if (work.kind == Kind::Upload) content = Content::of(work.from);
     if (work.kind == Kind::Download && work.waits) content = Content::of(work.to);
     if (!content || content->hash) return content;
-    bool may_repeat = false;
-    state_.run([&] { may_repeat = state_.copies.has_seen_sample(*content); });
+    const bool may_repeat = state_.ask([&] { return state_.copies.has_seen_sample(*content); });
     if (may_repeat || work.kind == Kind::Download) content->hash_in_full();
     return content;
   }

@@ -53,11 +53,8 @@ class PaddedBlocks final : public HookState {
 
     Layout layout;
     if (in_pool) {
-      const Address begin = block->place.address;
-      layout = {{begin + lead, begin + lead + request.nbytes},
-                {begin, begin + padded},
-                guard_mode,
-                padded};
+      const Span room{block->place.address, block->place.address + padded};
+      layout = {{room.begin + lead, room.begin + lead + request.nbytes}, room, guard_mode, padded};
     } else if (guard_mode == GuardMode::Outside) {
       layout = {
           {outside, outside + request.nbytes}, {outside, outside + request.nbytes}, guard_mode};

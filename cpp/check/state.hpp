@@ -23,8 +23,7 @@ class State {
 
   // Runs the task under the lock, and returns whether it ran to its end. The checker must not fail
   // the program's call, so after an error of its own it stops for good and runs no more tasks.
-  template <class Task>
-  bool run(Task task) noexcept {
+  bool run(auto task) noexcept {
     const Lock lock(*this);
     if (stopped_) return false;
     try {
@@ -35,6 +34,12 @@ class State {
       stop(error.what());
       return false;
     }
+  }
+  // Like `run`, for a question. The answer of a checker that has stopped is false, zero or null.
+  auto ask(auto question) noexcept {
+    decltype(question()) answer{};
+    run([&] { answer = question(); });
+    return answer;
   }
   // A host function must not take the lock, whose holder may be waiting for room in its stream. So
   // its task runs at the start of the next `run`. False if the checker has stopped.
@@ -101,12 +106,10 @@ class State {
 
  private:
   void run_later_tasks() {
-    std::vector<std::function<void()>> tasks;
-    {
-      const std::lock_guard guard(later_lock_);
-      tasks.swap(later_tasks_);
-      has_later_tasks_ = false;
-    }
+    std::unique_lock lock(later_lock_);
+    const std::vector<std::function<void()>> tasks = std::exchange(later_tasks_, {});
+    has_later_tasks_ = false;
+    lock.unlock();
     for (const auto& task : tasks) task();
   }
 
@@ -116,5 +119,8 @@ class State {
   std::vector<std::function<void()>> later_tasks_;
   std::atomic<bool> has_later_tasks_{false};
 };
+
+// The observer hears of the program's work, events, waits and graphs, and keeps `state` up to date.
+std::unique_ptr<WorkObserver> make_observer(State& state);
 
 }  // namespace gpuheap::check

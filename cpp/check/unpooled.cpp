@@ -9,16 +9,13 @@ namespace gpuheap::check {
 namespace {
 
 // compute-sanitizer knows the bounds of what cuMemAlloc has returned, to the byte.
-class Segments {
- public:
+struct Segments {
   static std::optional<Address> take(Driver& driver, std::size_t nbytes) {
     return driver.memory().allocate_segment(size_for(driver, nbytes));
   }
   static void give_back(Driver& driver, Span block) {
     driver.memory().free_segment({block.begin, block.begin + size_for(driver, block.size())});
   }
-
- private:
   static std::size_t size_for(const Driver& driver, std::size_t nbytes) {
     return kind_of(driver) == DriverKind::Cuda ? nbytes : round_up(nbytes, kGranule);
   }

@@ -36,11 +36,10 @@ class Waits {
   // Sweeps on the checker's own stream. That can stall too, since streams share hardware queues.
   bool sweep(Seconds patience, const std::function<void(Batches&)>& gather) {
     const auto deadline = std::chrono::steady_clock::now() + patience;
-    Round round = 0;
-    state_.run([&] {
+    const Round round = state_.ask([&] {
       Batches batches;
       gather(batches);
-      round = state_.quarantine.sweep_aside(batches);
+      return state_.quarantine.sweep_aside(batches);
     });
     for (Backoff backoff;;) {
       bool done = false;

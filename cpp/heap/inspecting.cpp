@@ -67,10 +67,7 @@ std::size_t held_for_others(Heap& heap, Library library) {
   return LockedHeap(heap).memory().pool.held_for_others(library);
 }
 
-Snapshot take_snapshot(Heap& heap) {
-  LockedHeap locked(heap);
-  return take_snapshot(locked.memory(), locked.memory().pool);
-}
+Snapshot take_snapshot(Heap& heap) { return take_snapshot(LockedHeap(heap).memory().pool); }
 
 void validate(Heap& heap) {
   LockedHeap locked(heap);

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "driver/fence_recorder.hpp"
 #include "heap/heap.hpp"
 
 namespace gpuheap {
@@ -19,10 +20,15 @@ class LockedHeap {
 
   explicit LockedHeap(Heap& heap) : LockedHeap(heap, std::unique_lock(heap.lock_)) {}
   LockedHeap(Heap& heap, std::unique_lock<HeapLock> lock) : heap_(heap), lock_(std::move(lock)) {}
+
   // For an allocation, which drops the GIL if it has to wait for the lock.
-  LockedHeap(Heap& heap, const LateWaiting& scope);
-  LockedHeap(const LockedHeap&) = delete;
-  LockedHeap& operator=(const LockedHeap&) = delete;
+  LockedHeap(Heap& heap, const LateWaiting& /*scope*/)
+      : LockedHeap(heap, std::unique_lock(heap.lock_, std::try_to_lock)) {
+    if (lock_.owns_lock()) return;
+    LateWaiting::begin();
+    lock();
+  }
+
   ~LockedHeap() { unlock(); }
 
   [[nodiscard]] Heap& heap() const { return heap_; }
@@ -36,7 +42,11 @@ class LockedHeap {
     return *state().memory;
   }
   [[nodiscard]] HeapMemory* memory_if_any() const { return state().memory.get(); }
-  [[nodiscard]] Block* find_live(Address address) const;
+
+  [[nodiscard]] Block* find_live(Address address) const {
+    Block* block = state().memory != nullptr ? state().memory->pool.find(address) : nullptr;
+    return block != nullptr && block->live() ? block : nullptr;
+  }
 
   // Shuts other calls out until the result is destroyed, which must happen under the lock.
   [[nodiscard]] auto begin_closing() {
@@ -47,7 +57,19 @@ class LockedHeap {
   void hands_out_block() { hands_out_block_ = true; }
 
   void lock() { lock_.lock(); }
-  void unlock() noexcept;
+
+  void unlock() noexcept {
+    if (!lock_.owns_lock()) return;
+    HeapMemory* memory = memory_if_any();
+    FenceRecorder* recorder = memory != nullptr ? memory->timeline.take_busy_recorder() : nullptr;
+    HeldChanges& changes = held_changes();
+    const bool has_news = changes.take_added() || hands_out_block_;
+    lock_.unlock();
+    if (recorder != nullptr) recorder->await_briefly();
+    if (has_news) changes.deliver();
+    journal::wait_for_room();
+  }
+
   // The lock is back afterwards, even if `step` throws.
   void unlocked(const auto& step) {
     unlock();
@@ -55,14 +77,38 @@ class LockedHeap {
     assert_no_heap_lock();
     step();
   }
+
   // For a step of the pool's, which cannot go on if the heap was closed meanwhile.
-  Unlocked unlocker();
-  void pause(Backoff& backoff);  // May unlock.
+  Unlocked unlocker() {
+    return [this](const std::function<void()>& step) {
+      unlocked(step);
+      if (memory_if_any() == nullptr) throw_closed();
+    };
+  }
+
+  // May unlock.
+  void pause(Backoff& backoff) {
+    HostFunction::check_none_is_stranded();
+    unlocked([&] {
+      const Waiting waiting;
+      backoff.pause();
+    });
+  }
 
   // Lets the fences that were asked for be recorded. May unlock, and returns whether it did.
-  bool await_recorder();
+  bool await_recorder() {
+    FenceRecorder* recorder = memory().timeline.take_busy_recorder();
+    if (recorder != nullptr) unlocked([&] { recorder->await_briefly(); });
+    return recorder != nullptr;
+  }
+
   // `Pool::catch_up`, with the answers of the fences that it asks for. May unlock.
-  void catch_up(const StreamState* taker, Reach reach);
+  void catch_up(const StreamState* taker, Reach reach) {
+    // A parked block that an answer sets free may call for another fence.
+    do {
+      memory().pool.catch_up(taker, reach);
+    } while (await_recorder() && memory().pool.catch_up(taker, Reach::None));
+  }
 
   struct Wait {
     Epoch goal;
@@ -70,8 +116,20 @@ class LockedHeap {
     Clock::time_point deadline = Clock::time_point::max();
   };
   enum class Outcome : std::uint8_t { Done, NothingToWaitFor, TimedOut };
+
   // The one way to wait for streams: catches up with them until `done` holds. May unlock.
-  Outcome wait_for_streams(const Wait& wait, const std::function<bool()>& done);
+  // It polls and blocks on no one fence: any stream may be the first to free enough, and a stalled
+  // one must not hold up a request that another can satisfy.
+  Outcome wait_for_streams(const Wait& wait, const std::function<bool()>& done) {
+    for (Backoff backoff;; pause(backoff)) {
+      catch_up(nullptr, wait.reach);
+      // This comes first because `done` may learn of progress that is too late for its answer.
+      const bool in_flight = memory().timeline.in_flight(wait.goal);
+      if (done()) return Outcome::Done;
+      if (!in_flight) return Outcome::NothingToWaitFor;
+      if (Clock::now() >= wait.deadline) return Outcome::TimedOut;
+    }
+  }
 
  private:
   Heap& heap_;

@@ -109,7 +109,7 @@ void adopt_into_journal(const HeapMemory& memory, const Block& block) {
 
 void observe_held(Heap& heap, HeldObserver observer) {
   LockedHeap locked(heap);
-  const Snapshot now = take_snapshot(locked.memory(), locked.memory().pool);
+  const Snapshot now = take_snapshot(locked.memory().pool);
   locked.held_changes().set_observer(std::move(observer));
   for (const Segment& segment : now.segments) locked.held_changes().add(segment, /*taken=*/true);
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <list>
+#include <utility>
 
+#include "base/error.hpp"
 #include "order/timeline.hpp"
 #include "pages/ledger.hpp"
 #include "pages/page_table.hpp"
@@ -33,15 +35,76 @@ class Aliases {
       : driver_(driver), pages_(pages), timeline_(timeline), ledger_(ledger), pending_(pending) {}
 
   // `homes` are spans of whole pages. They are shown side by side, in this order.
-  Alias& acquire(std::vector<Span> homes);
-  void release(Alias& alias, StreamState& stream, Epoch epoch);
+  Alias& acquire(std::vector<Span> homes) {
+    if (const auto cached = cache_.find(homes); cached != cache_.end()) {
+      leave_idle(cached->second);
+      return cached->second;
+    }
+    if (over_bound()) evict();
+
+    const std::vector<Page> pages = pages_.pages_in(homes);
+    std::size_t size = 0;
+    for (const Span home : homes) size += home.size();
+    const Address address = driver_.memory().reserve(size);
+    const Span span{address, address + size};
+    Rollback unreserve([&] { give_back(span); });
+    driver_.memory().map(address, pages);
+    unreserve.dismiss();
+    ledger_.mapped(pages.size());
+
+    auto& [key, alias] = *cache_.try_emplace(std::move(homes)).first;
+    alias.span = span;
+    alias.homes = &key;
+    alias.pages = pages.size();
+    return alias;
+  }
+
+  void release(Alias& alias, StreamState& stream, Epoch epoch) {
+    alias.stream = &stream;
+    alias.epoch = epoch;
+    alias.idle_place = idle_.insert(idle_.end(), &alias);
+    ++stream.references;
+    idle_pages_ += alias.pages;
+  }
 
   // Unmaps the idle aliases that show any of `doomed`: sorted spans that no work can touch.
-  void drop_showing(std::span<const Span> doomed);
+  void drop_showing(std::span<const Span> doomed) {
+    const auto is_doomed = [&](Span home) {
+      const auto next = std::ranges::upper_bound(doomed, home.begin, {}, &Span::end);
+      return next != doomed.end() && next->overlaps(home);
+    };
+    for (auto next = idle_.begin(); next != idle_.end();) {
+      Alias& alias = **next++;
+      if (std::ranges::any_of(*alias.homes, is_doomed)) drop(alias);
+    }
+  }
+
   // Lets go of the streams that are done with their idle aliases.
-  void settle();
-  void drop_unused();
-  void drop_all();  // Never fails.
+  void settle() {
+    StreamState& settled = timeline_.device();
+    for (Alias* alias : idle_) {
+      if (!unused(*alias)) continue;
+      --std::exchange(alias->stream, &settled)->references;
+      ++settled.references;
+      alias->epoch = kClean;
+    }
+  }
+
+  void drop_unused() {
+    for (auto next = idle_.begin(); next != idle_.end();) {
+      Alias& alias = **next++;
+      if (unused(alias)) drop(alias);
+    }
+  }
+
+  // Never fails.
+  void drop_all() {
+    while (!cache_.empty()) {
+      Alias& alias = cache_.begin()->second;
+      pending_.give_back([this, span = alias.span] { driver_.memory().unmap(span); });
+      forget_unmapped(alias);
+    }
+  }
 
   [[nodiscard]] bool covers(Address address) const {
     return std::ranges::any_of(cache_,
@@ -51,13 +114,47 @@ class Aliases {
   [[nodiscard]] const std::list<Alias*>& idle() const { return idle_; }
 
  private:
-  [[nodiscard]] bool over_bound(std::size_t times = 1) const;
-  static bool unused(const Alias& alias);
-  void evict();
-  void leave_idle(Alias& alias);
-  void drop(Alias& alias);
-  void forget_unmapped(Alias& alias);
-  void give_back(Span addresses);
+  [[nodiscard]] bool over_bound(std::size_t times = 1) const {
+    return idle_.size() >= times * kMostIdleAliases || idle_pages_ >= times * kMostIdlePages;
+  }
+
+  // Work queued before the free may still use the alias's addresses, and unmapping does not wait.
+  static bool unused(const Alias& alias) { return alias.epoch <= alias.stream->horizon(); }
+
+  // Aliases that a stream still uses stay, over the bound if need be: an allocation must not wait.
+  void evict() {
+    // Where fences over the device are avoided, one is risked only far beyond the bound.
+    constexpr std::size_t kFarBeyond = 8;
+    using enum Timeline::Reach;
+    timeline_.poll(nullptr, over_bound(kFarBeyond) ? Device : InsteadOfGrowth);
+    for (auto next = idle_.begin(); next != idle_.end() && over_bound();) {
+      Alias& alias = **next++;
+      if (unused(alias)) drop(alias);
+    }
+  }
+
+  void leave_idle(Alias& alias) {
+    --alias.stream->references;
+    alias.stream = nullptr;
+    idle_.erase(alias.idle_place);
+    idle_pages_ -= alias.pages;
+  }
+
+  void drop(Alias& alias) {
+    driver_.memory().unmap(alias.span);
+    forget_unmapped(alias);
+  }
+
+  void forget_unmapped(Alias& alias) {
+    give_back(alias.span);
+    ledger_.mapped(alias.pages);
+    if (alias.stream != nullptr) leave_idle(alias);
+    cache_.erase(cache_.find(*alias.homes));
+  }
+
+  void give_back(Span addresses) {
+    pending_.give_back([this, addresses] { driver_.memory().unreserve(addresses); });
+  }
 
   Driver& driver_;
   const PageTable& pages_;

@@ -7,7 +7,7 @@
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
 #include "base/spin_lock.hpp"
-#include "pages/region.hpp"
+#include "pages/page_table.hpp"
 
 namespace gpuheap {
 

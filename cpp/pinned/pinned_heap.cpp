@@ -60,10 +60,15 @@ bool unused(Piece& piece) {
   return users.empty();
 }
 
-// Giving back pinned memory waits for the device, which an allocation must never do.
-bool releasing_is_quick(std::unique_lock<HeapLock>& lock, Driver& device) {
+// The lock is back afterwards, even if `step` throws.
+auto unlocked(std::unique_lock<HeapLock>& lock, const auto& step) {
   lock.unlock();
   const Rollback relock([&] { lock.lock(); });
+  return step();
+}
+
+// Giving back pinned memory waits for the device, which an allocation must never do.
+bool releasing_is_quick(Driver& device) {
   const std::unique_ptr<Fence> everything = device.recorder().fence_device();
   device.recorder().await_briefly();
   return everything != nullptr && everything->passed();
@@ -162,7 +167,7 @@ bool PinnedHeap::grow_for(Lock& lock, std::size_t size, Shelf shelf, Driver& dev
   // The idle segments are all too small for this request, and the new one can do their work. No
   // library would give them back here, since another thread may make the device busy at any time.
   if (!caches_by_stream(shelf.library) && state_->pieces.idle_segment(shelf) &&
-      releasing_is_quick(lock, device)) {
+      unlocked(lock, [&] { return releasing_is_quick(device); })) {
     release_idle_segments(lock, shelf);
   }
   const auto counts = [&](Shelf other) {
@@ -204,17 +209,12 @@ void PinnedHeap::collect(Search search) {
 bool PinnedHeap::grow(Lock& lock, std::size_t size, Shelf shelf, Driver& device) {
   State& state = *state_;
   if (state.stats.held_bytes + state.promised + size > options_.limit) return false;
-  std::optional<Address> address;
-  {
-    state.promised += size;
-    lock.unlock();
-    const Rollback relock([&] {
-      lock.lock();
-      state.promised -= size;
-    });
+  state.promised += size;
+  const Rollback end_promise([&] { state.promised -= size; });
+  const std::optional<Address> address = unlocked(lock, [&] {
     const Waiting waiting;
-    address = device.memory().allocate_pinned(size);
-  }
+    return device.memory().allocate_pinned(size);
+  });
   if (!address) return false;
   state.pieces.add_segment({*address, *address + size}, shelf);
   state.pinned_through[*address] = &device;
@@ -235,16 +235,14 @@ void PinnedHeap::release_idle_segments(Lock& lock, Shelf shelf, bool unless_grap
       state.pieces.add_segment(*segment, shelf);
       state.pinned_through[segment->begin] = &device;
     });
-    {
-      lock.unlock();
-      const Rollback relock([&] { lock.lock(); });
+    const bool freed = unlocked(lock, [&] {
       const Waiting waiting;
-      const bool freed = device.captures().unless_open([&] {
+      return device.captures().unless_open([&] {
         device.memory().free_pinned(*segment);
         return true;
       });
-      if (!freed) return;
-    }
+    });
+    if (!freed) return;
     keep.dismiss();
     state.stats.held_bytes -= segment->size();
     ++state.stats.mapping_calls;

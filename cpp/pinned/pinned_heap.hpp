@@ -54,7 +54,6 @@ class PinnedHeap {
   Stats stats();
 
   [[nodiscard]] DriverKind driver_kind() const { return kind_; }
-  [[nodiscard]] unsigned forks() const { return forks_; }
 
   // The lock is held across a fork, and the child starts empty.
   void prepare_fork() { lock_.lock(); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "pool/pool.hpp"
 
 namespace gpuheap {
@@ -14,19 +16,36 @@ struct Snapshot {
     bool live;  // Else it is freed, and waits for other streams.
   };
 
-  // What the heap keeps besides memory. No limit caps these, so they must level off by themselves.
-  struct Overhead {
-    std::size_t address_bytes = 0;
-    std::size_t mapped_pages = 0;  // At home and in aliases.
-    std::size_t streams = 0;
-    std::size_t fences = 0;
-  };
-
   std::vector<Segment> segments;  // Both are in address order.
   std::vector<Entry> blocks;
-  Overhead overhead;
 };
 
-Snapshot take_snapshot(const Resources& resources, const Pool& pool);
+inline Snapshot take_snapshot(const Pool& pool) {
+  Snapshot found;
+  std::unordered_set<const Extent*> stitched;
+  pool.blocks().for_each([&](const Block& block) {
+    if (block.state == Block::State::Recent || block.state == Block::State::Named) return;
+    const Span span{block.place.address, block.place.address + block.size};
+    found.blocks.push_back(
+        {span, std::min(block.requested, block.size), block.stream(), block.live()});
+    if (block.place.alias == nullptr) return;
+    found.segments.push_back({span, Region::Large});
+    for (const Extent* piece = block.place.pieces; piece != nullptr; piece = piece->next_piece) {
+      stitched.insert(piece);
+    }
+  });
+  for (const auto& [address, range] : pool.extents().ranges()) {
+    bool continues = false;
+    for (const Extent* extent = range.edge->after; extent != nullptr; extent = extent->after) {
+      const bool shown = extent->state != Extent::State::Vacant && !stitched.contains(extent);
+      if (shown && !continues) found.segments.push_back({extent->span, extent->region});
+      if (shown) found.segments.back().span.end = extent->span.end;
+      continues = shown;
+    }
+  }
+  std::ranges::sort(found.segments, {}, &Segment::span);
+  std::ranges::sort(found.blocks, {}, &Snapshot::Entry::span);
+  return found;
+}
 
 }  // namespace gpuheap

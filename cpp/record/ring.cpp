@@ -136,7 +136,8 @@ bool Ring::drain() {
     writer_.reset();
   }
   if (has_backlog() && !stopped_) {
-    const char* cause = (writer_ ? *writer_ : writer_.emplace(folder_)).reason_to_give_up();
+    if (writer_ == nullptr) writer_ = std::make_unique<WriterWatch>(folder_);
+    const char* cause = writer_->reason_to_give_up();
     // A writer that has finished is gone too, but has refused the ring first.
     if (cause != nullptr && header_->refused == 0) give_up(cause);
   }

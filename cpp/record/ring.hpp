@@ -2,13 +2,12 @@
 
 #include <atomic>
 #include <deque>
-#include <optional>
+#include <memory>
 #include <set>
 #include <string>
 #include <unordered_map>
 
 #include "record/stacks.hpp"
-#include "record/writer_link.hpp"
 
 namespace gpuheap {
 
@@ -51,6 +50,8 @@ struct Row {
 
 std::int64_t now_ns();
 
+class WriterWatch;
+
 // Rows on their way to the process that writes the trace, in memory that both have mapped. So a row
 // costs the job a store, and what it has stored survives its death. Not thread-safe.
 class Ring {
@@ -69,8 +70,6 @@ class Ring {
   bool drain();
   // False the first time.
   bool knows_heap(std::uint32_t heap) { return !heaps_.insert(heap).second; }
-  // Once the writer has given up or is gone, rows are dropped.
-  [[nodiscard]] bool stopped() const { return stopped_; }
 
  private:
   struct Header;
@@ -90,9 +89,9 @@ class Ring {
   std::size_t row_mask_ = 0;  // One less than the rows that fit, which are a power of two.
   std::uint64_t written_ = 0;
   std::uint64_t room_ends_at_ = 0;
-  bool stopped_ = false;
+  bool stopped_ = false;  // Once the writer has given up or is gone, rows are dropped.
   std::deque<Row> backlog_;
-  std::optional<WriterWatch> writer_;  // While there is a backlog.
+  std::unique_ptr<WriterWatch> writer_;  // While there is a backlog.
   StackId stacks_defined_ = 0;
   std::unordered_map<std::string, std::uint32_t> texts_;
   std::set<std::uint32_t> heaps_;

@@ -1,18 +1,16 @@
 #include "transfer/page_server.hpp"
 
 #include <pthread.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
-#include <cstring>
 #include <thread>
 
 #include "base/error.hpp"
+#include "base/sockets.hpp"
 #include "heap/inspecting.hpp"
 #include "runtime/runtime.hpp"
 
@@ -24,13 +22,6 @@ constexpr std::size_t kPagesAMessage = 64;
 constexpr std::size_t kSecretLength = 32;
 
 PageServer* running = nullptr;  // Never destroyed, since its thread never ends.
-
-ucred peer_of(int connection) {
-  constexpr ucred kNobody{.pid = 0, .uid = ~uid_t{0}, .gid = ~gid_t{0}};
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer : kNobody;
-}
 
 // It takes the same time wherever the two differ.
 bool is_secret(const std::array<char, kSecretLength>& given, const std::string& secret) {
@@ -55,40 +46,10 @@ struct PageServer::Reply {
   Reply() = default;
   Reply(const Reply&) = delete;
   Reply& operator=(const Reply&) = delete;
-  ~Reply() { close_descriptors(); }
+  ~Reply() { std::ranges::for_each(descriptors, close); }
 
   void append(std::uint64_t number) {
     bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
-  }
-
-  void refuse(const char* cause) {
-    close_descriptors();
-    bytes.clear();
-    append(0);
-    bytes += cause;
-  }
-
-  void close_descriptors() {
-    for (const int descriptor : descriptors) close(descriptor);
-    descriptors.clear();
-  }
-
-  bool send_to(int connection) {
-    iovec content{bytes.data(), bytes.size()};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(kPagesAMessage * sizeof(int))> control{};
-    msghdr message{};
-    message.msg_iov = &content;
-    message.msg_iovlen = 1;
-    if (const std::size_t size = descriptors.size() * sizeof(int)) {
-      message.msg_control = control.data();
-      message.msg_controllen = CMSG_SPACE(size);
-      cmsghdr* header = CMSG_FIRSTHDR(&message);
-      header->cmsg_level = SOL_SOCKET;
-      header->cmsg_type = SCM_RIGHTS;
-      header->cmsg_len = CMSG_LEN(size);
-      std::memcpy(CMSG_DATA(header), descriptors.data(), size);
-    }
-    return sendmsg(connection, &message, MSG_NOSIGNAL) >= 0;
   }
 
   std::string bytes;
@@ -165,9 +126,10 @@ bool PageServer::answer(int connection) {
   try {
     look_up(request, peer_of(connection).pid, reply);
   } catch (const std::exception& error) {
-    reply.refuse(error.what());
+    const std::string no_pages(sizeof(std::uint64_t), '\0');
+    return send_with_files(connection, no_pages + error.what(), {}) >= 0;
   }
-  return reply.send_to(connection);
+  return send_with_files(connection, reply.bytes, reply.descriptors) >= 0;
 }
 
 void PageServer::look_up(const Request& request, pid_t receiver, Reply& reply) {

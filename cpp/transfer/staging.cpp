@@ -18,6 +18,8 @@ constexpr std::size_t kSmallestChunk = 256 * KiB;
 constexpr std::size_t kChunksPerTransfer = 4;
 // Enough to keep the bus busy, and few enough to stay in the processor's cache.
 constexpr std::size_t kChunksInFlight = 3;
+// An upload of up to this size is staged whole, so that it need not wait for its stream.
+constexpr std::size_t kLargestUnwaitingUpload = 64 * MiB;
 
 // The next chunk of a transfer that has come as far as `offset`: whole rows, or part of one.
 Rows chunk_at(const Rows& all, std::size_t offset) {
@@ -101,8 +103,8 @@ void upload_staged(Driver& device, const Rows& to, Address from, StreamHandle st
 }
 
 void download_directly(Address to, Driver& device, const Rows& from, StreamHandle stream) {
-  Rollback wait_again(
-      [&] { device.streams().synchronize(stream); });  // The caller may free `to` next.
+  // The caller may free `to` next.
+  Rollback wait_again([&] { device.streams().synchronize(stream); });
   device.copies().copy(from.packed_at(to), from, stream);
   device.streams().synchronize(stream);
   wait_again.dismiss();

@@ -11,9 +11,6 @@
 
 namespace gpuheap {
 
-// An upload of up to this size is staged whole, so that it need not wait for its stream.
-inline constexpr std::size_t kLargestUnwaitingUpload = 64 * MiB;
-
 // The host's side has no gaps. An upload returns when the source has been read, and a download
 // when it is complete.
 void upload_staged(Driver& device, const Rows& to, Address from, StreamHandle stream);

@@ -47,16 +47,22 @@ void refuse_in_capture(Driver& device, StreamHandle stream, const char* explanat
   throw InvalidArgument(std::string("The stream is capturing a graph, ") + explanation);
 }
 
-void publish_copy(Event::Direction direction, const DeviceRows& on_device, Address other_end,
-                  StreamHandle stream) {
+// Queues the work by `call` without the GIL, since a full queue makes the driver wait. The checker
+// looks on, and the subscribers hear of it afterwards.
+void carry_out(const Work& work, Event::Direction direction, const auto& call) {
+  watched(work, [&] {
+    const Waiting waiting;
+    call();
+  });
   if (!observed()) return;
-  publish({.kind = Event::Kind::Copy,
-           .address = on_device.rows.address,
-           .nbytes = on_device.rows.size(),
-           .device = on_device.device.device(),
-           .stream = stream,
+  const bool to_host = direction == Event::Direction::ToHost;
+  publish({.kind = work.kind == Work::Kind::Fill ? Event::Kind::Fill : Event::Kind::Copy,
+           .address = (to_host ? work.from : work.to).address,
+           .nbytes = work.to.size(),
+           .device = work.queue.device->device(),
+           .stream = work.queue.stream,
            .direction = direction,
-           .other_end = other_end});
+           .other_end = (to_host ? work.to : work.from).address});
 }
 
 void upload_our_pinned(Driver& device, const Rows& to, Address from, StreamHandle stream) {
@@ -90,14 +96,11 @@ void upload_pageable(Driver& device, const Rows& to, Address from, StreamHandle 
 }  // namespace
 
 void fill(const DeviceRows& memory, std::uint8_t value, StreamHandle stream) {
-  const auto& [device, rows] = memory;
-  if (rows.size() == 0) return;
+  if (memory.rows.size() == 0) return;
   HostFunction::forbid("fill memory");
-  watched({.kind = Work::Kind::Fill, .queue{&device, stream}, .to = rows}, [&] {
-    const Waiting waiting;  // A full queue makes the driver wait.
-    memory.device.copies().fill(memory.rows, value, stream);
-  });
-  if (observed()) publish({Event::Kind::Fill, rows.address, rows.size(), device.device(), stream});
+  carry_out({.kind = Work::Kind::Fill, .queue{&memory.device, stream}, .to = memory.rows},
+            Event::Direction::None,
+            [&] { memory.device.copies().fill(memory.rows, value, stream); });
 }
 
 SourceUse upload(const DeviceRows& to, Address from, StreamHandle stream) {
@@ -106,17 +109,13 @@ SourceUse upload(const DeviceRows& to, Address from, StreamHandle stream) {
   HostFunction::check_none_is_stranded();
   const HostKind kind = classify(to.device, from, to.rows.size());
   const Rows source = to.rows.packed_at(from);
-  watched({.kind = Work::Kind::Upload, .queue{&to.device, stream}, .to = to.rows, .from = source},
-          [&] {
-            if (const Waiting waiting; kind == HostKind::Pageable) {
-              upload_pageable(to.device, to.rows, from, stream);
-            } else if (kind == HostKind::OurPinned) {
-              upload_our_pinned(to.device, to.rows, from, stream);
-            } else {
-              to.device.copies().copy(to.rows, source, stream);
-            }
-          });
-  publish_copy(Event::Direction::ToDevice, to, from, stream);
+  const Work work{
+      .kind = Work::Kind::Upload, .queue{&to.device, stream}, .to = to.rows, .from = source};
+  carry_out(work, Event::Direction::ToDevice, [&] {
+    if (kind == HostKind::Pageable) return upload_pageable(to.device, to.rows, from, stream);
+    if (kind == HostKind::OurPinned) return upload_our_pinned(to.device, to.rows, from, stream);
+    to.device.copies().copy(to.rows, source, stream);
+  });
   return kind == HostKind::ForeignPinned ? SourceUse::Continues : SourceUse::Over;
 }
 
@@ -128,20 +127,10 @@ void download(Address to, const DeviceRows& from, StreamHandle stream) {
   HostFunction::check_none_is_stranded();
   refuse_in_capture(device, stream, "so a download could not wait for it.");
   const bool pageable = classify(device, to, rows.size()) == HostKind::Pageable;
-  const Rows target = rows.packed_at(to);
-  watched({.kind = Work::Kind::Download,
-           .queue{&device, stream},
-           .to = target,
-           .from = rows,
-           .waits = true},
-          [&] {
-            if (const Waiting waiting; pageable) {
-              download_staged(to, device, rows, stream);
-            } else {
-              download_directly(to, device, rows, stream);
-            }
-          });
-  publish_copy(Event::Direction::ToHost, from, to, stream);
+  Work work{.kind = Work::Kind::Download, .queue{&device, stream}, .from = rows, .waits = true};
+  work.to = rows.packed_at(to);
+  carry_out(work, Event::Direction::ToHost,
+            [&] { (pageable ? download_staged : download_directly)(to, device, rows, stream); });
 }
 
 void copy_on_device(const DeviceRows& to, const DeviceRows& from, StreamHandle stream) {
@@ -159,16 +148,13 @@ void copy_on_device(const DeviceRows& to, const DeviceRows& from, StreamHandle s
   const auto shaped = [&](const Rows& end) {
     return end.has_gaps() ? end : shape.packed_at(end.address);
   };
-  watched({.kind = Work::Kind::Copy, .queue{&to.device, stream}, .to = to.rows, .from = from.rows},
-          [&] {
-            if (const Waiting waiting; &to.device == &from.device) {
-              to.device.copies().copy(shaped(to.rows), shaped(from.rows), stream);
-            } else {
-              to.device.copies().copy_from_peer(shaped(to.rows), from.device, shaped(from.rows),
-                                                stream);
-            }
-          });
-  publish_copy(Event::Direction::OnDevice, to, from.rows.address, stream);
+  const Work work{
+      .kind = Work::Kind::Copy, .queue{&to.device, stream}, .to = to.rows, .from = from.rows};
+  carry_out(work, Event::Direction::OnDevice, [&] {
+    DeviceCopies& copies = to.device.copies();
+    if (&to.device == &from.device) return copies.copy(shaped(to.rows), shaped(from.rows), stream);
+    copies.copy_from_peer(shaped(to.rows), from.device, shaped(from.rows), stream);
+  });
 }
 
 }  // namespace gpuheap

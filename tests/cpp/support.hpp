@@ -17,6 +17,7 @@
 #include "heap/outside_use.hpp"
 #include "heap/private_ranges.hpp"
 #include "heap/reclaiming.hpp"
+#include "overhead.hpp"
 #include "pool/validate.hpp"
 #include "runtime/runtime.hpp"
 #include "runtime/streams.hpp"

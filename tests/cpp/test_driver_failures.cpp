@@ -198,7 +198,7 @@ class Scenario {
     if (!attempt("trim", [&] { trim(*heap_); }) || driver_.queues().abandoned()) return;
     CHECK(heap_->stats().held_bytes == 0);
     CHECK((heap_->stats().stitched_allocations > 0) == stitch_);
-    CHECK(driver_.inventory().memory.pages == 0);
+    CHECK(driver_.inventory().pages == 0);
   }
 
   void use_every_kind_of_memory() {
@@ -208,13 +208,13 @@ class Scenario {
   }
 
   void check_nothing_is_left() {
-    const HostDriver::Inventory left = driver_.inventory();
-    CHECK(left.memory.pages == 0);
-    CHECK(left.memory.mappings == 0);
-    CHECK(left.memory.reservations == 0);
-    CHECK(left.memory.segments == 0);
-    CHECK(left.memory.pinned == 0);
-    CHECK(left.streams == 0);
+    const HostMemory::Inventory left = driver_.inventory();
+    CHECK(left.pages == 0);
+    CHECK(left.mappings == 0);
+    CHECK(left.reservations == 0);
+    CHECK(left.segments == 0);
+    CHECK(left.pinned == 0);
+    CHECK(driver_.queues().count() == 0);
   }
 
   // Unless the context is lost, a mishap passes, and so a second try must succeed.
@@ -337,7 +337,7 @@ TEST_CASE("what the driver refuses for a while goes back with a later trim") {
     validate(*heap);
     trim(*heap);
     CHECK(taken_from(driver) == 0);
-    CHECK(driver.inventory().memory.reservations == (stitch ? 1 : 0));
+    CHECK(driver.inventory().reservations == (stitch ? 1 : 0));
   }
   CHECK(taken_from(driver) == 0);
   CHECK(refused_trims > 4);

@@ -59,7 +59,7 @@ TEST_CASE("memory that a request waits for is not spoiled by a later free beside
       std::async(std::launch::async, [&] { return heap->try_allocate({40 * MiB, taker.ref()}); });
   // The request waits for all frees up to the fence that follows its first search.
   const auto wait_for_fences = [&](std::size_t count) {
-    for (Backoff backoff; take_snapshot(*heap).overhead.fences < count;) backoff.pause();
+    for (Backoff backoff; overhead_of(*heap).fences < count;) backoff.pause();
   };
   wait_for_fences(1);
   allocate_and_free(*heap, {20 * MiB, busy.ref()});

@@ -115,8 +115,7 @@ TEST_CASE_FIXTURE(Churn, "a few large aliases are bounded by their pages") {
       for (Block*& page : pages) {
         if (page == nullptr) page = &allocate({kGranule});
       }
-      most_pages =
-          std::max(most_pages, take_snapshot(heap, heap.pool).overhead.mapped_pages - kPages);
+      most_pages = std::max(most_pages, overhead_of(heap).mapped_pages - kPages);
     }
   }
   CHECK(most_pages >= Aliases::kMostIdlePages);

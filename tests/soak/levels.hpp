@@ -6,9 +6,8 @@
 
 #include <fstream>
 
+#include "../cpp/overhead.hpp"
 #include "base/error.hpp"
-#include "heap/heap.hpp"
-#include "heap/inspecting.hpp"
 
 namespace gpuheap::testing {
 
@@ -16,7 +15,7 @@ class Levels {
  public:
   // Takes one reading of each, and returns them as text.
   std::string read(Heap& heap) {
-    const Snapshot::Overhead overhead = take_snapshot(heap).overhead;
+    const Overhead overhead = overhead_of(heap);
     const struct mallinfo2 from_malloc = mallinfo2();
     return add("malloc KiB", (from_malloc.uordblks + from_malloc.hblkhd) / KiB, 256) +
            add("process KiB", anonymous_kibibytes(), 8192) +

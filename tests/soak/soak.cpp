@@ -76,7 +76,8 @@ void soak(std::uint64_t operations, std::uint64_t seed) {
 
   close_heap(*heap);
   if (auto* host = dynamic_cast<HostDriver*>(&work->driver())) {
-    require(host->inventory() == HostDriver::Inventory{.streams = streams.size() - 1},
+    require(host->inventory() == HostMemory::Inventory{} &&
+                host->queues().count() == streams.size() - 1,
             "The heap has not given everything back to the driver.");
   }
 }

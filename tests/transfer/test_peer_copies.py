@@ -14,7 +14,9 @@ def test_rows_arrive_and_the_gaps_are_untouched(device, stitch, to_pitch, from_p
     to, source = heap.alloc(HEIGHT * to_pitch), heap.alloc(data.nbytes)
     source.upload(data)
     to.fill(0)
-    driver.copy_from_peer(to.ptr, to_pitch, driver, source.ptr, from_pitch, WIDTH, HEIGHT)
+    driver.copy_from_peer(
+        (to.ptr, WIDTH, HEIGHT, to_pitch), driver, (source.ptr, WIDTH, HEIGHT, from_pitch)
+    )
     arrived = to.download().reshape(HEIGHT, to_pitch)
     assert numpy.array_equal(arrived[:, :WIDTH], data[:, :WIDTH])
     assert not arrived[:, WIDTH:].any()

@@ -28,8 +28,15 @@ using CallDecoder = void (*)(const CudaCall& call);
 using CallTable = std::initializer_list<std::pair<std::string_view, CallDecoder>>;
 extern const CallTable kWorkCalls;
 extern const CallTable kOrderCalls;
-extern const CallTable kGraphCalls;
 void decode_graph_edit(const CudaCall& call);
+
+bool can_describe_kernels();  // Drivers before CUDA 12.4 do not tell a kernel's parameters.
+
+// Returns the kernel's name, and adds to `words` each word of its arguments that may be a pointer.
+// `handle` is a CUfunction or a CUkernel. The driver's answers are kept until `forget_kernels`.
+const std::string* read_launch(Address handle, const char* symbol, void** arguments, void** extra,
+                               std::vector<Word>& words);
+void forget_kernels();
 
 // False on the host driver, whose streams never wait for each other unasked.
 bool joins_default_stream(Queue queue);

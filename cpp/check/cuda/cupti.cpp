@@ -5,7 +5,6 @@
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
 #include "check/cuda/call.hpp"
-#include "check/cuda/kernels.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {
@@ -72,7 +71,7 @@ KnownCall call_named(std::string_view name) {
   if (name.starts_with("cuGraph") && name.find("NodeSetParams") != std::string_view::npos) {
     return {decode_graph_edit};
   }
-  for (const CallTable* table : {&kWorkCalls, &kOrderCalls, &kGraphCalls}) {
+  for (const CallTable* table : {&kWorkCalls, &kOrderCalls}) {
     for (const auto& [known, decode] : *table) {
       if (known == name) return {decode, per_thread};
     }

@@ -1,10 +1,11 @@
-#include "check/cuda/kernels.hpp"
+// Reads the launches of other libraries' kernels, whose names and parameters only the driver knows.
 
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
 
 #include "base/spin_lock.hpp"
+#include "check/cuda/call.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {

@@ -1,4 +1,4 @@
-// Decodes the calls that order work, and those that end a stream or free memory.
+// Decodes the calls that order work, end a stream or free memory, and those on graphs.
 
 #include "base/lazy.hpp"
 #include "check/cuda/call.hpp"
@@ -45,7 +45,41 @@ void free_memory(Call call) {
 
 void queue_host_function(Call call) { call.observer.will_queue_host_function(); }
 
+// Captures and graphs.
+
+// The count rises before a capture begins, so that no fence of the checker's lands in it.
+void begin_capture(Call call) {
+  if (!call.succeeded) call.observer.count_captures(call.over ? -1 : 1);
+}
+
+void end_capture(Call call) {
+  thread_local CaptureId capture = kNoCapture;
+  const Queue queue = call.queue(call.argument(0));
+  if (!call.over) {
+    capture = capture_on(queue);
+    return;
+  }
+  // A call from the wrong thread or on the wrong stream fails, and the capture then goes on.
+  if (capture == kNoCapture || capture_on(queue) != kNoCapture) return;
+  const auto* graph = call.argument<const Address*>(1);
+  if (call.succeeded && graph != nullptr && *graph != 0) call.observer.graph_made(*graph, capture);
+  call.observer.graph_made(capture, 0);
+  call.observer.count_captures(-1);
+}
+
+void derive_graph(Call call) {
+  if (call.succeeded) call.observer.graph_made(*call.argument<const Address*>(0), call.argument(1));
+}
+
+void destroy_graph(Call call) {
+  if (!call.over) call.observer.graph_made(call.argument(0), 0);
+}
+
 }  // namespace
+
+void decode_graph_edit(Call call) {
+  if (call.succeeded) call.observer.graph_made(0, 0);
+}
 
 bool joins_default_stream(Queue queue) {
   if (kind_of(*queue.device) != DriverKind::Cuda) return false;
@@ -93,6 +127,20 @@ const CallTable kOrderCalls{
     {"cuLaunchHostFunc", queue_host_function},
     {"cuLaunchHostFunc_v2", queue_host_function},
     {"cuStreamAddCallback", queue_host_function},
+    {"cuStreamBeginCapture_v2", begin_capture},
+    {"cuStreamBeginCaptureToGraph", begin_capture},
+    {"cuStreamBeginRecaptureToGraph", begin_capture},
+    {"cuStreamEndCapture", end_capture},
+    {"cuGraphClone", derive_graph},
+    {"cuGraphInstantiate_v2", derive_graph},
+    {"cuGraphInstantiateWithFlags", derive_graph},
+    {"cuGraphInstantiateWithParams", derive_graph},
+    {"cuGraphDestroy", destroy_graph},
+    {"cuGraphExecDestroy", destroy_graph},
+    {"cuGraphExecUpdate", decode_graph_edit},
+    {"cuGraphExecUpdate_v2", decode_graph_edit},
+    {"cuGraphDestroyNode", decode_graph_edit},
+    {"cuGraphNodeSetEnabled", decode_graph_edit},
 };
 
 }  // namespace gpuheap

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "check/cuda/call.hpp"
-#include "check/cuda/kernels.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <charconv>
+#include <cstdlib>
+
+#include "base/error.hpp"
 #include "driver/driver.hpp"
 #include "driver/host/copies.hpp"
 #include "driver/host/memory.hpp"
@@ -7,37 +11,59 @@
 
 namespace gpuheap {
 
-int host_device_count();
+inline int host_device_count() {
+  constexpr int kMostDevices = 64;
+  const char* variable = std::getenv("GPUHEAP_HOST_DEVICES");
+  const std::string_view text = variable != nullptr ? variable : "";
+  if (text.empty()) return 1;
+  int count = 0;
+  const char* end = std::from_chars(text.begin(), text.end(), count).ptr;
+  if (end != text.end() || count < 1 || count > kMostDevices) {
+    throw InvalidArgument("GPUHEAP_HOST_DEVICES must be a number from 1 to " +
+                          std::to_string(kMostDevices) + ", not '" + std::string(text) + "'.");
+  }
+  return count;
+}
 
 // A device made of process memory and threads: the default where there is no GPU.
 class HostDriver final : public Driver {
  public:
-  explicit HostDriver(int device, bool virtual_memory = true);
+  explicit HostDriver(int device, bool virtual_memory = true)
+      : Driver(device), info_{"host memory", HostMemory::kUsualCapacity, virtual_memory} {
+    parts_ = {&memory_, &streams_, &copies_};
+  }
 
   // Runs `event` once, before the `n`th call from now, which fails if it throws. Asking a fence is
   // a call too. 0 disarms. All three return how many calls were still to go.
   long before_call(long n, std::function<void()> event) {
     return context_.before_call(n, std::move(event));
   }
-  long fail_call(long n);
+
+  long fail_call(long n) {
+    return before_call(n, [] { throw Error("The host driver failed a call on request."); });
+  }
+
   // As after a kernel's fault: that call and all later ones fail, and queued work never runs.
-  long lose_context_at_call(long n);
+  long lose_context_at_call(long n) {
+    return before_call(n, [this] { queues().abandon_work(); });
+  }
 
-  // What has been taken and not given back. Asking is no call.
-  struct Inventory {
-    HostMemory::Inventory memory;
-    std::size_t streams = 0;
-
-    bool operator==(const Inventory&) const = default;
-  };
-  Inventory inventory() { return {memory_.inventory(), queues().count()}; }
+  HostMemory::Inventory inventory() { return memory_.inventory(); }
 
   // The parent's threads are gone, and its memory file is still the parent's. Both are abandoned.
-  void restart_after_fork() override;
+  void restart_after_fork() override {
+    Driver::restart_after_fork();
+    context_.restart_after_fork();
+    // The old object is not destroyed, since a thread of the parent may have been changing it.
+    std::construct_at(&memory_, context_, info_.total_bytes, info_.virtual_memory);
+  }
 
   // For playing the trace of a larger device. A heap keeps the size that it was made with, and no
   // other thread may be using the device.
-  void resize(std::size_t total_bytes);
+  void resize(std::size_t total_bytes) {
+    memory_.resize(total_bytes);
+    info_.total_bytes = total_bytes;
+  }
 
   // The streams as the program's own code uses them: nothing here counts as a call, or fails.
   HostQueues& queues() { return context_.queues(); }

@@ -37,13 +37,15 @@ void require_granules(std::size_t size) {
   require(size > 0 && size % kGranule == 0, "a size must be a positive multiple of 2 MiB");
 }
 
-Address map_aligned(std::size_t size, int protection) {
+Address map_aligned(std::map<Address, std::size_t>& known, std::size_t size, int protection) {
+  require_granules(size);
   void* mapped = mmap(nullptr, size + kGranule, protection, kAnonymous, -1, 0);
   check_system(mapped != MAP_FAILED, "mmap");
   const auto begin = reinterpret_cast<Address>(mapped);
   const Address aligned = round_up(begin, kGranule);
   if (aligned > begin) munmap(mapped, aligned - begin);
   munmap(pointer_to(aligned + size), begin + kGranule - aligned);
+  known[aligned] = size;
   return aligned;
 }
 
@@ -77,32 +79,25 @@ HostMemory::Inventory HostMemory::inventory() {
 }
 
 std::size_t HostMemory::free_bytes() {
-  context_.begin_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_call();
   return capacity_ - used_bytes_;
 }
 
 Address HostMemory::reserve(std::size_t size) {
-  begin_page_call();
-  require_granules(size);
-  const std::lock_guard guard(mutex_);
-  const Address address = map_aligned(size, PROT_NONE);
-  reservations_[address] = size;
-  return address;
+  const auto lock = begin_page_call();
+  return map_aligned(reservations_, size, PROT_NONE);
 }
 
 void HostMemory::unreserve(Span reservation) {
-  begin_page_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_page_call();
   require(mappings_.lower_bound(reservation.begin) == mappings_.lower_bound(reservation.end),
           "a reservation must be unmapped before it is given back");
   unmap_whole(reservations_, reservation);
 }
 
 std::optional<Page> HostMemory::create_page(std::size_t size) {
-  begin_page_call();
+  const auto lock = begin_page_call();
   require_granules(size);
-  const std::lock_guard guard(mutex_);
   if (size > capacity_ - used_bytes_) return std::nullopt;
   if (file_ < 0) file_ = memfd_create("gpuheap", MFD_CLOEXEC);
   check_system(file_ >= 0, "memfd_create");
@@ -114,8 +109,7 @@ std::optional<Page> HostMemory::create_page(std::size_t size) {
 }
 
 void HostMemory::release_page(Page page) {
-  begin_page_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_page_call();
   const auto [place, imported, mappings] = stored(page);
   require(mappings == 0, "a page must be unmapped everywhere before it is released");
   if (imported) {
@@ -135,8 +129,7 @@ void HostMemory::release_page(Page page) {
 }
 
 void HostMemory::map(Address at, std::span<const Page> pages) {
-  begin_page_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_page_call();
   const auto after = reservations_.upper_bound(at);
   require(after != reservations_.begin() && at % kGranule == 0, "pages go at reserved addresses");
   const Address reserved_end = std::prev(after)->first + std::prev(after)->second;
@@ -164,8 +157,7 @@ void HostMemory::map(Address at, std::span<const Page> pages) {
 }
 
 void HostMemory::unmap(Span pages) {
-  begin_page_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_page_call();
   unmap_locked(pages);
 }
 
@@ -188,16 +180,14 @@ void HostMemory::unmap_locked(Span pages) {
 void HostMemory::allow_peer(int /*peer*/) { context_.begin_call(); }
 
 ExportedPage HostMemory::export_page(Page page) {
-  begin_page_call();
+  const auto lock = begin_page_call();
   require(!private_pages, "pages cannot be shared while NumPy's arrays are on the heap");
-  const std::lock_guard guard(mutex_);
   const ExportedPage& place = stored(page).place;
   return {duplicate(place.descriptor), place.offset, place.size};
 }
 
 Page HostMemory::import_page(const ExportedPage& page) {
-  begin_page_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_page_call();
   struct stat status{};
   check_system(fstat(page.descriptor, &status) == 0, "fstat");
   auto file = std::ranges::find(imported_files_, status.st_ino, &ImportedFile::inode);
@@ -210,41 +200,37 @@ Page HostMemory::import_page(const ExportedPage& page) {
 }
 
 std::optional<Address> HostMemory::allocate_segment(std::size_t size) {
-  context_.begin_call();
-  require_granules(size);
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_call();
   if (size > capacity_ - used_bytes_) return std::nullopt;
-  const Address address = map_aligned(size, kReadWrite);
-  segments_[address] = size;
+  const Address address = map_aligned(segments_, size, kReadWrite);
   used_bytes_ += size;
   return address;
 }
 
 void HostMemory::free_segment(Span segment) {
-  context_.begin_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_call();
   unmap_whole(segments_, segment);
   used_bytes_ -= segment.size();
 }
 
 std::optional<Address> HostMemory::allocate_pinned(std::size_t size) {
-  context_.begin_call();
-  require_granules(size);
-  const std::lock_guard guard(mutex_);
-  const Address address = map_aligned(size, kReadWrite);
-  pinned_[address] = size;
-  return address;
+  const auto lock = begin_call();
+  return map_aligned(pinned_, size, kReadWrite);
 }
 
 void HostMemory::free_pinned(Span memory) {
-  context_.begin_call();
-  const std::lock_guard guard(mutex_);
+  const auto lock = begin_call();
   unmap_whole(pinned_, memory);
 }
 
-void HostMemory::begin_page_call() {
-  if (!has_pages_) throw Error("This device lacks the virtual-memory calls.");
+std::unique_lock<std::mutex> HostMemory::begin_call() {
   context_.begin_call();
+  return std::unique_lock(mutex_);
+}
+
+std::unique_lock<std::mutex> HostMemory::begin_page_call() {
+  if (!has_pages_) throw Error("This device lacks the virtual-memory calls.");
+  return begin_call();
 }
 
 HostMemory::Stored& HostMemory::stored(Page page) {

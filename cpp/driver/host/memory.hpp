@@ -24,6 +24,7 @@ class HostMemory final : public DeviceMemory {
   // longer share their content, which no block notices, since it has one address for life.
   static void keep_pages_private();
 
+  // What has been taken and not given back. Asking is no call.
   struct Inventory {
     std::size_t pages = 0;
     std::size_t mappings = 0;
@@ -65,7 +66,8 @@ class HostMemory final : public DeviceMemory {
     int pages;
   };
 
-  void begin_page_call();
+  std::unique_lock<std::mutex> begin_call();
+  std::unique_lock<std::mutex> begin_page_call();
   Stored& stored(Page page);
   void unmap_locked(Span pages);
 

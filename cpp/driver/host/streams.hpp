@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.hpp"
 #include "driver/host/context.hpp"
 
 namespace gpuheap {
@@ -17,7 +18,12 @@ class HostStreams final : public DeviceStreams {
   void call(StreamHandle stream, std::function<void()> function) override {
     queues().call(stream, std::move(function));
   }
-  void synchronize(StreamHandle stream) override;
+
+  void synchronize(StreamHandle stream) override {
+    queues().synchronize(stream);
+    context_.throw_if_lost();
+  }
+
   bool idle(StreamHandle stream) override { return queues().idle(stream); }
   std::unique_ptr<Fence> fence(StreamHandle stream) override {
     return counted(queues().fence(stream));
@@ -26,16 +32,49 @@ class HostStreams final : public DeviceStreams {
   std::shared_ptr<Fence> mark(StreamHandle stream) override {
     return counted(queues().mark(stream));
   }
-  std::shared_ptr<Fence> borrow_event(std::uintptr_t handle) override;
-  void wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) override;
+
+  std::shared_ptr<Fence> borrow_event(std::uintptr_t /*handle*/) override {
+    throw InvalidArgument("A CUDA event cannot be used with the host driver.");
+  }
+
+  // It is the device that waits, and that makes no call.
+  void wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) override {
+    const auto* ours = dynamic_cast<const CountedFence*>(fence.get());
+    queues().run(stream, [fence = ours != nullptr ? ours->uncounted : fence] { fence->wait(); });
+  }
+
   CaptureId capture_id(StreamHandle stream) override { return queues().capture_id(stream); }
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle stream) override {
     return queues().watch_capture(stream);
   }
 
  private:
+  // Abandoned work counts as done, so a wait must ask afterwards whether it really ran.
+  struct CountedFence final : Fence {
+    CountedFence(HostContext& counter, std::shared_ptr<Fence> fence)
+        : context(counter), uncounted(std::move(fence)) {}
+
+    bool passed() override {
+      const bool passed = uncounted->passed();
+      context.begin_call();
+      return passed;
+    }
+
+    void wait() override {
+      context.begin_call();
+      uncounted->wait();
+      context.throw_if_lost();
+    }
+
+    HostContext& context;
+    std::shared_ptr<Fence> uncounted;
+  };
+
   HostQueues& queues() { return context_.begin_call(); }
-  std::unique_ptr<Fence> counted(std::shared_ptr<Fence> fence);
+
+  std::unique_ptr<Fence> counted(std::shared_ptr<Fence> fence) {
+    return fence != nullptr ? std::make_unique<CountedFence>(context_, std::move(fence)) : nullptr;
+  }
 
   HostContext& context_;
 };

@@ -39,44 +39,9 @@ nb::object claim_heap(const HeapHandle& heap) {
   return nb::cast(new Claim(nothing), nb::rv_policy::take_ownership);
 }
 
-template <class Code>
-nb::dict by_name(std::initializer_list<std::pair<const char*, Code>> codes) {
-  nb::dict table;
-  for (const auto& [name, code] : codes) table[name] = static_cast<int>(code);
-  return table;
-}
-
 }  // namespace
 
 void bind_arenas(nb::module_& module) {
-  using device::Request, device::Preparation, device::Damage;
-  module.attr("ARENA_REQUESTS") = by_name<Request>({
-      {"resize", Request::Resize},
-      {"prepare", Request::Prepare},
-      {"index group", Request::IndexGroup},
-      {"index shard", Request::IndexShard},
-      {"read counters", Request::ReadCounters},
-      {"clear counters", Request::ClearCounters},
-      {"census", Request::Census},
-      {"list", Request::List},
-      {"inspect", Request::Inspect},
-      {"malloc", Request::Malloc},
-      {"measure", Request::Measure},
-      {"free", Request::Free},
-  });
-  module.attr("SLAB_PREPARATIONS") = by_name<Preparation>({
-      {"keep", Preparation::Keep},
-      {"offer", Preparation::Offer},
-      {"withhold", Preparation::Withhold},
-  });
-  module.attr("SLAB_DAMAGES") = by_name<Damage>({
-      {"its size class is unknown", Damage::UnknownClass},
-      {"its count is not that of its live slots", Damage::WrongCount},
-      {"a slot that it lacks is live", Damage::StrayBit},
-      {"it has room, but is in no list", Damage::NotListed},
-      {"its run has the wrong length", Damage::BrokenRun},
-  });
-
   module.attr("SLAB_BYTES") = device::kSlabBytes;
   module.attr("GROUP_SLABS") = device::kGroupSlabs;
   module.attr("GROUP_RECORD_BYTES") = sizeof(device::Group);

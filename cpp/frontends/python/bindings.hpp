@@ -11,16 +11,13 @@ namespace gpuheap::bindings {
 namespace nb = nanobind;
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
-void bind_errors();
-void bind_interpreter_lock();
 void bind_drivers(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_heaps(nb::module_& module);
-void bind_pressure(nb::module_& module);
 void bind_exports(nb::module_& module);
 void bind_pinned(nb::module_& module);
 void bind_pointers(nb::module_& module);
-void bind_subscriptions(nb::module_& module);
+void bind_callbacks(nb::module_& module);
 void bind_journal(nb::module_& module);
 void bind_python_stacks();
 void bind_arenas(nb::module_& module);

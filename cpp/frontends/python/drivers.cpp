@@ -1,12 +1,15 @@
 // The driver interface, call for call: for the contract suite, `doctor`, and mapping the pages of
 // another process.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+
+#include <bit>
 
 #include "driver/choice.hpp"
 #include "driver/gpus.hpp"
@@ -37,11 +40,10 @@ void on_span(Driver& driver, Address at, std::size_t size) {
   (driver.memory().*call)({at, at + size});
 }
 
-// Each end is an address and a pitch.
-void copy_from_peer(Driver& driver, Address to, std::size_t to_pitch, Driver& peer, Address from,
-                    std::size_t from_pitch, std::size_t width, std::size_t height) {
-  driver.copies().copy_from_peer({to, width, height, to_pitch}, peer,
-                                 {from, width, height, from_pitch}, kDefaultStream);
+// Each end is an address, a width, a height and a pitch.
+using End = std::array<std::size_t, 4>;
+void copy_from_peer(Driver& driver, End to, Driver& peer, End from) {
+  driver.copies().copy_from_peer(std::bit_cast<Rows>(to), peer, std::bit_cast<Rows>(from), 0);
 }
 
 void bind_memory_calls(nb::class_<Driver>& driver_class) {

@@ -94,7 +94,9 @@ void bind_heaps(nb::module_& module) {
       .def(
           "reset_peaks", [](Self self) { self.heap->reset_peaks(); },
           "Start the peak statistics again from the present values.")
-      .def("_close", [](Self self) { close_heap(*self.heap); })
+      .def(
+          "close", [](Self self) { close_heap(*self.heap); },
+          "Wait for the heap's streams, give back all its memory, and invalidate its buffers.")
       .def("_stats", [](Self self) { return to_tuple(self.heap->stats()); })
       .def("_find_pages", [](Self self, Address address) {
         BlockPages found = find_pages(*self.heap, address);

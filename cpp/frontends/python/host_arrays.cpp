@@ -36,54 +36,54 @@ nb::object numpy(const char* function) { return nb::module_::import_("numpy").at
 
 }  // namespace
 
-void HostArray::View::open(nb::handle object) {
-  PyBuffer_Release(&buffer_);
+void HostArray::open(nb::handle object) {
+  PyBuffer_Release(&view_);
   if (PyObject_CheckBuffer(object.ptr()) == 0) {
     throw InvalidArgument(std::string("The host's side of a copy needs the buffer protocol, as "
                                       "bytes and NumPy arrays have it, and a ") +
                           nb::inst_name(object).c_str() + " lacks it.");
   }
-  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_RECORDS_RO) == 0) return;
+  if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_RECORDS_RO) == 0) return;
   // NumPy has no format for dates and times, and gives their bytes to those who ask for none.
   clear_error_but_keep_interrupt();
   if (nb::bool_(nb::getattr(nb::getattr(object, "dtype", nb::none()), "hasobject", nb::none()))) {
     throw InvalidArgument("The array holds references, which mean nothing on a device.");
   }
-  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_STRIDES) != 0) throw nb::python_error();
+  if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_STRIDES) != 0) throw nb::python_error();
 }
 
 HostArray::HostArray(nb::handle object, Use use) {
-  view_.open(object);
-  if (view_->format != nullptr && holds_objects(view_->format)) {
+  open(object);
+  if (view_.format != nullptr && holds_objects(view_.format)) {
     throw InvalidArgument("The array holds Python objects, which mean nothing on a device.");
   }
-  if (view_->format != nullptr && is_pointer(view_->format, view_->ndim)) {
+  if (view_.format != nullptr && is_pointer(view_.format, view_.ndim)) {
     throw InvalidArgument("A ctypes pointer is no array. Give the array, or an integer address.");
   }
-  if (use == Use::Write && view_->readonly != 0) {
+  if (use == Use::Write && view_.readonly != 0) {
     throw InvalidArgument(std::string("The destination, a ") + nb::inst_name(object).c_str() +
                           ", is read-only.");
   }
-  if (PyBuffer_IsContiguous(view_.operator->(), 'C') != 0) return;
+  if (PyBuffer_IsContiguous(&view_, 'C') != 0) return;
   strided_ = numpy("asarray")(object);
-  view_.open(numpy("ascontiguousarray")(strided_));
+  open(numpy("ascontiguousarray")(strided_));
 }
 
 void HostArray::upload_to(const DeviceRows& to, StreamHandle stream) const {
-  if (upload(to, address_of(view_->buf), stream) == SourceUse::Continues) {
+  if (upload(to, address_of(view_.buf), stream) == SourceUse::Continues) {
     std::shared_ptr<Fence> read;
     {
       const Waiting waiting;
       read = fence_or_graph(to.device, stream);
     }
-    sources_in_use.push_back({std::move(read), nb::borrow(view_->obj)});
+    sources_in_use.push_back({std::move(read), nb::borrow(view_.obj)});
   }
   drop_finished_sources();
 }
 
 void HostArray::download_from(const DeviceRows& from, StreamHandle stream) const {
-  download(address_of(view_->buf), from, stream);
-  if (strided_.is_valid()) numpy("copyto")(strided_, nb::handle(view_->obj));
+  download(address_of(view_.buf), from, stream);
+  if (strided_.is_valid()) numpy("copyto")(strided_, nb::handle(view_.obj));
   drop_finished_sources();
 }
 

@@ -11,30 +11,23 @@ class HostArray {
   enum class Use : std::uint8_t { Read, Write };
 
   HostArray(nb::handle object, Use use);
+  HostArray(const HostArray&) = delete;
 
-  [[nodiscard]] std::size_t nbytes() const { return view_->len; }
-  [[nodiscard]] std::size_t item_size() const { return view_->itemsize; }
+  [[nodiscard]] std::size_t nbytes() const { return view_.len; }
+  [[nodiscard]] std::size_t item_size() const { return view_.itemsize; }
 
   // The rows are no more than `nbytes`.
   void upload_to(const DeviceRows& to, StreamHandle stream) const;
   void download_from(const DeviceRows& from, StreamHandle stream) const;
 
  private:
-  class View {
-   public:
-    View() = default;
-    View(const View&) = delete;
-    View& operator=(const View&) = delete;
-    ~View() { PyBuffer_Release(&buffer_); }
-
-    void open(nb::handle object);
-    const Py_buffer* operator->() const { return &buffer_; }
-
-   private:
-    Py_buffer buffer_{};
+  struct View : Py_buffer {
+    ~View() { PyBuffer_Release(this); }
   };
 
-  View view_;
+  void open(nb::handle object);
+
+  View view_{};
   nb::object strided_;  // The caller's array, if `view_` shows a packed copy of it.
 };
 

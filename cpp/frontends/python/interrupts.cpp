@@ -1,12 +1,31 @@
 #include "frontends/python/interrupts.hpp"
 
-#include <pthread.h>
+#include <cxxabi.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <deque>
 
 namespace gpuheap::bindings {
 namespace {
+
+// Before Python 3.14, a thread that asks for the GIL during shutdown is ended by unwinding its
+// stack, which aborts the process at the first `noexcept` frame. It sleeps here instead.
+void surviving_shutdown(auto body) {
+  try {
+    body();
+  } catch (abi::__forced_unwind&) {  // NOLINT(misc-throw-by-value-catch-by-reference)
+    for (;;) pause();
+  }
+}
+
+void* release() {
+  return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+}
+
+void reacquire(void* thread) {
+  surviving_shutdown([&] { PyEval_RestoreThread(static_cast<PyThreadState*>(thread)); });
+}
 
 // The GIL guards these. Only the main thread runs handlers, so only it has interrupts to keep.
 struct Interrupts {
@@ -155,6 +174,21 @@ void restart_in_child() {
 
 }  // namespace
 
+void with_interpreter(const std::function<void()>& body) {
+  if (Py_IsInitialized() == 0) return;
+  // No guard object: unwinding at shutdown must not release a GIL that the thread never got.
+  surviving_shutdown([&] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    try {
+      body();
+    } catch (const std::exception&) {
+      PyGILState_Release(state);
+      throw;
+    }
+    PyGILState_Release(state);
+  });
+}
+
 void call_python(const std::function<void()>& body) {
   with_interpreter([&] {
     Callback callback;
@@ -186,6 +220,8 @@ bool set_kept_interrupt() {
 }
 
 void bind_interrupts() {
+  static constexpr InterpreterLock kGil{release, reacquire, [] { return Py_IsInitialized() == 0; }};
+  set_interpreter_lock(&kGil);
   // Python has no C call that names the main thread, but only that thread runs pending calls.
   Py_AddPendingCall(
       [](void*) {

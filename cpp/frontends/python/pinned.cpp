@@ -83,6 +83,11 @@ nb::object allocate(nb::handle nbytes, nb::handle driver) {
   return buffer;
 }
 
+template <auto kHeapOf>
+nb::tuple stats_of(nb::handle driver) {
+  return to_tuple((runtime().*kHeapOf)(driver_or_default(driver)).stats());
+}
+
 std::string describe(const PinnedBuffer& self) {
   return "<gpuheap.PinnedBuffer of " + format_size(self.nbytes()) +
          (self.freed() ? " (freed)>" : " at " + format_address(self.address()) + ">");
@@ -106,18 +111,8 @@ void bind_pinned(nb::module_& module) {
 
   module.def("alloc_pinned", &allocate, "nbytes"_a.none(), nb::kw_only(), "driver"_a = nb::none(),
              "Allocate host memory that a device copies from and to at full speed.");
-  module.def(
-      "pinned_stats",
-      [](nb::handle driver) {
-        return to_tuple(runtime().pinned_heap(driver_or_default(driver)).stats());
-      },
-      "driver"_a.none());
-  module.def(
-      "staging_stats",
-      [](nb::handle driver) {
-        return to_tuple(runtime().staging_heap(driver_or_default(driver)).stats());
-      },
-      "driver"_a.none());
+  module.def("pinned_stats", &stats_of<&Runtime::pinned_heap>, "driver"_a.none());
+  module.def("staging_stats", &stats_of<&Runtime::staging_heap>, "driver"_a.none());
   module.def(
       "trim_pinned",
       [](nb::handle driver) {

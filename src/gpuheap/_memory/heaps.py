@@ -69,10 +69,6 @@ class Heap(_core.Heap):
         private_ranges.unreserve_abandoned()
         super().trim()
 
-    def close(self) -> None:
-        """Wait for the heap's streams, give back all its memory, and invalidate its buffers."""
-        self._close()
-
     def __enter__(self) -> Self:
         return self
 

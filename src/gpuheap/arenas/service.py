@@ -12,6 +12,19 @@ Words = NDArray[np.uint64]
 
 BLOCK = np.dtype([("ptr", np.uint64), ("nbytes", np.uint64)])
 
+# These three are in the order of `Request`, `Preparation` and `Damage` there.
+_REQUESTS = ["resize", "prepare", "index group", "index shard", "read counters", "clear counters"]
+_REQUESTS += ["census", "list", "inspect", "malloc", "measure", "free"]
+_KEEP, _OFFER, _WITHHOLD = range(3)
+_DAMAGES = [
+    "",
+    "its size class is unknown",
+    "its count is not that of its live slots",
+    "a slot that it lacks is live",
+    "it has room, but is in no list",
+    "its run has the wrong length",
+]
+
 
 class Counters(NamedTuple):
     failed_mallocs: int
@@ -43,10 +56,10 @@ class Service:
     def lay_out(self, offered: list[slice], withheld: list[slice]) -> None:
         """Make some slabs empty and others unavailable, and index them all again."""
         slabs = max([self._slabs, *(part.stop for part in offered)])
-        plan = np.full(slabs, _core.SLAB_PREPARATIONS["keep"], np.uint64)
-        for parts, preparation in (offered, "offer"), (withheld, "withhold"):
+        plan = np.full(slabs, _KEEP, np.uint64)
+        for parts, preparation in (offered, _OFFER), (withheld, _WITHHOLD):
             for part in parts:
-                plan[part] = _core.SLAB_PREPARATIONS[preparation]
+                plan[part] = preparation
         self._ask("resize", [slabs])
         self._slabs = slabs
         self._ask("prepare", plan)
@@ -76,8 +89,7 @@ class Service:
         """Return a slab whose record breaks an invariant, and what is wrong with it."""
         codes = self._ask("inspect", np.zeros(self._slabs, np.uint64))
         slab = int(np.argmax(codes != 0))
-        names = {code: name for name, code in _core.SLAB_DAMAGES.items()}
-        return (slab, names[codes[slab]]) if codes[slab] else None
+        return (slab, _DAMAGES[codes[slab]]) if codes[slab] else None
 
     def malloc(self, nbytes: int) -> int:
         return int(self._ask("malloc", [nbytes])[0])
@@ -92,5 +104,5 @@ class Service:
     def _ask(self, request: str, arguments: ArrayLike, items: int | None = None) -> Words:
         words = np.asarray(arguments, np.uint64)
         if len(words):
-            self._serve(self._handle, _core.ARENA_REQUESTS[request], items or len(words), words)
+            self._serve(self._handle, _REQUESTS.index(request), items or len(words), words)
         return words

@@ -1,4 +1,9 @@
+// The Python functions that a heap calls: see subscriptions.py and pressure.py in gpuheap/_memory.
+
+#include <bit>
+
 #include "frontends/python/interrupts.hpp"
+#include "heap/pressure.hpp"
 #include "record/events.hpp"
 
 namespace gpuheap::bindings {
@@ -45,9 +50,32 @@ SubscriptionId subscribe_callable(nb::handle function) {
   return subscribe([held](const Event& event) { deliver(held.get(), event); });
 }
 
+void add_python_callback(nb::handle callback) {
+  callback.inc_ref();  // For the life of the process.
+  add_pressure_callback([=](Heap& heap, std::size_t nbytes) {
+    call_python([&] { callback(address_of(&heap), nbytes); });
+  });
+}
+
+// A digest of the types and reference counts of all that the collector tracks, in any order. No
+// other thread may run while the list holds these objects, some of which are still being built.
+std::uint64_t take_census() {
+  constexpr std::uint64_t kScatter = 0x9E3779B97F4A7C15;
+  const auto objects = nb::borrow<nb::list>(nb::module_::import_("gc").attr("get_objects")());
+  std::uint64_t digest = 0;
+  for (const nb::handle object : objects) {
+    const std::uint64_t entry =
+        (address_of(object.type().ptr()) * kScatter + Py_REFCNT(object.ptr())) * kScatter;
+    digest += (entry ^ std::rotr(entry, 29)) * kScatter;
+  }
+  return digest;
+}
+
 }  // namespace
 
-void bind_subscriptions(nb::module_& module) {
+void bind_callbacks(nb::module_& module) {
+  module.def("add_pressure_callback", &add_python_callback);
+  module.def("take_census", &take_census);
   module.def("subscribe", &subscribe_callable);
   module.def("unsubscribe", [](SubscriptionId id) { unsubscribe(id, RunningCalls::Leave); });
 }
