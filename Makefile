@@ -11,7 +11,7 @@ WITH_SITE := PYTHONPATH=$(CURDIR)/$(SITE) PYTHONUNBUFFERED=1
 
 DEMO_TRACE := benchmarks/traces/gpt2_varlen.csv.xz
 DEMO_DRIVER := from gpuheap._base import drivers as d; \
-  fits = not d.cuda_problem() and d.devices("cuda")[0].free_bytes > 24 << 30; \
+  fits = not d.cuda_problem() and d.devices("cuda")[0].free_bytes() > 24 << 30; \
   print("cuda" if fits else "host")
 
 PARTS ?=

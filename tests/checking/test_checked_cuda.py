@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from gpuheap.cli.doctor_checks import check_checker
+from gpuheap.cli.commands.doctor import check_checker
 from support.checking import check, check_source, lines_of, marked_lines
 from support.processes import TESTS, environment
 

@@ -1,9 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from gpuheap._base import drivers
-from gpuheap.cli import doctor_checks
+from gpuheap.cli.commands import doctor
 
 pytestmark = pytest.mark.usefixtures("clean_slate")
 
@@ -33,24 +34,25 @@ def test_cuda_is_refused_where_there_is_none(refused, no_gpu):
 
 
 def test_checker_that_hangs_is_stopped(monkeypatch):
-    monkeypatch.setattr(doctor_checks, "_DOWNLOAD_OF_NOTHING", "import signal; signal.pause()")
-    monkeypatch.setattr(doctor_checks, "_CHECKER_SECONDS", 2)
-    assert doctor_checks.check_checker("host")[1:] == ("problem", "It did not end in 2 seconds.")
+    monkeypatch.setattr(doctor, "_DOWNLOAD_OF_NOTHING", "import signal; signal.pause()")
+    monkeypatch.setattr(doctor, "_CHECKER_SECONDS", 2)
+    assert doctor.check_checker("host")[1:] == ("problem", "It did not end in 2 seconds.")
 
 
 @pytest.mark.parametrize("use", ["block.fill(0)", "ctypes.memset(block.ptr, 0, 2)"])
 def test_checker_that_misses_the_planted_error_is_a_problem(monkeypatch, use):
     program = f"import ctypes, gpuheap; block = gpuheap.heap().alloc(1); {use}"
-    monkeypatch.setattr(doctor_checks, "_DOWNLOAD_OF_NOTHING", program)
-    _, status, message = doctor_checks.check_checker("host")
+    monkeypatch.setattr(doctor, "_DOWNLOAD_OF_NOTHING", program)
+    _, status, message = doctor.check_checker("host")
     assert status == "problem"
     assert message.startswith("It missed a planted error.")
 
 
 def test_gpu_without_virtual_memory_gets_advice(monkeypatch):
-    device = drivers.devices("host")[0]._replace(virtual_memory=False)
+    device = SimpleNamespace(device=0, device_name="", total_bytes=0, free_bytes=int)
+    device.virtual_memory = False
     monkeypatch.setattr(drivers, "cuda_problem", lambda: None)
     monkeypatch.setattr(drivers, "cuda_version", lambda: (12, 4))
     monkeypatch.setattr(drivers, "devices", lambda driver: [device])
-    (problem,) = [check for check in doctor_checks.check_cuda() if check.status == "problem"]
+    (problem,) = [check for check in doctor.check_cuda() if check.status == "problem"]
     assert "plain segments" in problem.message

@@ -6,7 +6,7 @@ import pyarrow
 
 from gpuheap._analysis.holders import Origins
 from gpuheap._analysis.loading import load
-from gpuheap._analysis.process import explain
+from gpuheap._analysis.process import Process
 from gpuheap._base.frames import Frame, innermost_own, library_of
 from gpuheap.trace.recording import Recording
 from gpuheap.trace.schema import COLUMNS, Header, schema_with
@@ -23,7 +23,7 @@ def installed(file, function, line=1):
 def explained(path, at_ns=None):
     with Recording(path) as recording:
         history = load(recording)
-    return explain(history, Origins(history), at_ns)
+    return Process(history, Origins(history), at_ns)
 
 
 class Script:

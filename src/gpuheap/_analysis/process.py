@@ -1,14 +1,13 @@
 """All that a report says about one process. It is small, so the history need not be kept."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy
 
 from gpuheap._analysis import forecast, leaks, timeline
 from gpuheap._analysis.calls import Site
-from gpuheap._analysis.findings import Finding, gravest_first
+from gpuheap._analysis.findings import gravest_first
 from gpuheap._analysis.growth import growth
 from gpuheap._analysis.history import History
 from gpuheap._analysis.holders import Grouping, Holder, Origins
@@ -16,7 +15,7 @@ from gpuheap._analysis.steps import loops_of
 from gpuheap._base.sizes import format_size
 from gpuheap._base.text import counted
 from gpuheap.errors import Error
-from gpuheap.trace.schema import Header, Op
+from gpuheap.trace.schema import Op
 
 
 class Moment(NamedTuple):
@@ -42,61 +41,35 @@ class Traffic(NamedTuple):
     nbytes: int
 
 
-@dataclass
 class Process:
-    path: str
-    header: Header
-    end_ns: int
-    allocations: int
-    peak_live_bytes: int  # This and the next are sums of each heap's own peak, as for `run`.
-    peak_held_bytes: int
-    peak_pinned_bytes: int
-    would_hold_bytes: int | None
-    heaps: list[timeline.HeapPeaks]
-    traffic: list[Traffic]
-    steps: int
-    peak: Moment
-    chosen: Moment | None
-    refusals: list[Refusal]
-    findings: list[Finding]
-    notes: list[str]
-    problems: list[str]  # What is wrong with the file. `notes` has these too.
-
-
-def explain(history: History, origins: Origins, at_ns: int | None = None) -> Process:
-    header, heaps, loops = history.header, list(timeline.heap_peaks(history)), loops_of(history)
-    peak_live = sum(heap.peak_live_bytes for heap in heaps)
-    peak_held = sum(heap.peak_held_bytes for heap in heaps)
-    notes = [*history.problems, *_notes(history, peak_live)]
-    would_hold = None
-    if header.observed:
+    def __init__(self, history: History, origins: Origins, at_ns: int | None = None) -> None:
+        header, loops = history.header, loops_of(history)
+        self.path, self.header, self.end_ns = history.path, header, history.end_ns
+        self.allocations = int((~history.blocks.inherited).sum()) + header.dropped_allocations
+        self.heaps = list(timeline.heap_peaks(history))
+        # These are sums of each heap's own peak, as for `run`.
+        peak_live = sum(heap.peak_live_bytes for heap in self.heaps)
+        peak_held = sum(heap.peak_held_bytes for heap in self.heaps)
+        self.peak_live_bytes = max(peak_live, header.dropped_peak_live_bytes)
+        self.peak_held_bytes = max(peak_held, header.dropped_peak_held_bytes)
+        self.peak_pinned_bytes = _peak_pinned(history)
+        self.traffic = list(_traffic(history))
+        self.steps = len(loops[0].positions) if loops else 0
+        self.peak = _moment(history, origins, int(history.changes.live_bytes.argmax()))
+        self.chosen = None
+        if at_ns is not None:
+            position = history.position_at(at_ns)
+            self.chosen = _moment(history, origins, position)._replace(time_ns=at_ns)
+        self.refusals = list(_refusals(history))
+        findings = *growth(history, loops), *leaks.freed_by_collector(history)
+        self.findings = gravest_first([*findings, *leaks.live_at_end(history)])
+        self.problems = history.problems  # What is wrong with the file.
+        self.notes = [*history.problems, *_notes(history, peak_live)]
         try:
-            would_hold = forecast.would_hold(history)
+            self.would_hold_bytes = forecast.would_hold(history) if header.observed else None
         except Error as error:
-            notes.append(f"What gpuheap would have held is unknown. On the host driver: {error}")
-    chosen = None
-    if at_ns is not None:
-        chosen = _moment(history, origins, history.position_at(at_ns))._replace(time_ns=at_ns)
-    findings = *growth(history, loops), *leaks.freed_by_collector(history)
-    return Process(
-        path=history.path,
-        header=header,
-        end_ns=history.end_ns,
-        allocations=int((~history.blocks.inherited).sum()) + header.dropped_allocations,
-        peak_live_bytes=max(peak_live, header.dropped_peak_live_bytes),
-        peak_held_bytes=max(peak_held, header.dropped_peak_held_bytes),
-        peak_pinned_bytes=_peak_pinned(history),
-        would_hold_bytes=would_hold,
-        heaps=heaps,
-        traffic=list(_traffic(history)),
-        steps=len(loops[0].positions) if loops else 0,
-        peak=_moment(history, origins, int(history.changes.live_bytes.argmax())),
-        chosen=chosen,
-        refusals=list(_refusals(history)),
-        findings=gravest_first([*findings, *leaks.live_at_end(history)]),
-        notes=notes,
-        problems=history.problems,
-    )
+            self.would_hold_bytes = None
+            self.notes += [f"What gpuheap would have held is unknown. On the host driver: {error}"]
 
 
 def _moment(history: History, origins: Origins, position: int) -> Moment:

@@ -46,11 +46,6 @@ class HeapPeaks(NamedTuple):
     peak_held_bytes: int
 
 
-def live(history: History) -> Series:
-    """Return the live bytes, indexed by position."""
-    return Series(history.changes.time_ns, history.changes.live_bytes)
-
-
 def held(history: History) -> Series:
     marks = history.marks
     rows = marks.op == Op.HELD

@@ -3,21 +3,12 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from gpuheap import _core
 from gpuheap._base import settings
 from gpuheap.errors import Error, FallbackWarning, InvalidArgumentError
 
 _LARGEST_HOST_DEVICE = 2**40  # A heap reserves addresses for twice its device.
-
-
-class DeviceInfo(NamedTuple):
-    index: int  # type: ignore[assignment]
-    name: str
-    total_bytes: int
-    free_bytes: int
-    virtual_memory: bool
 
 
 def resolve(name: str | None) -> str:
@@ -70,9 +61,5 @@ def cuda_version() -> tuple[int, int] | None:
     return None if version is None else (version // 1000, version % 1000 // 10)
 
 
-def devices(driver: str) -> list[DeviceInfo]:
-    opened = [_core.open_driver(driver, number) for number in range(_core.device_count(driver))]
-    return [
-        DeviceInfo(d.device, d.device_name, d.total_bytes, d.free_bytes(), d.virtual_memory)
-        for d in opened
-    ]
+def devices(driver: str) -> list[_core.Driver]:
+    return [_core.open_driver(driver, number) for number in range(_core.device_count(driver))]

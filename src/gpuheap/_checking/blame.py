@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 
 from gpuheap._analysis.findings import Finding, Mention, gravest_first
-from gpuheap._checking import advice, wording
+from gpuheap._checking import wording
 from gpuheap._checking.evidence import Block, CallSite, Evidence, Tally
 
 # Data may match the poison at the very edge of what was overwritten.
@@ -101,7 +101,7 @@ def _folded(tallies: list[Tally]) -> Tally:
 
 def _finding(tally: Tally, command: list[str]) -> Finding | None:
     if tally.what not in wording.KINDS:
-        return advice.finding(tally)
+        return wording.advice(tally)
     block, culprit = tally.block, tally.culprit
     # A graph is blamed by the kernel in it that has the pointer.
     runner = tally.earlier if tally.what == "replay" else culprit

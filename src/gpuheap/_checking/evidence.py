@@ -1,4 +1,4 @@
-"""What the native checker has seen, read from the rows that cpp/check/evidence.cpp writes.
+"""What the native checker has seen, read from the rows that cpp/check/evidence.hpp writes.
 
 Every field ends in a zero byte, so no text needs escaping. The rows and their parts are:
 

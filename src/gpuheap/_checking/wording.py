@@ -1,8 +1,10 @@
-"""What an error's finding says."""
+"""What a finding says: of an error, and of copies and blocks that a program could do without."""
 
 import re
 
-from gpuheap._base.text import counted
+from gpuheap._analysis.findings import Finding, Mention
+from gpuheap._base.sizes import format_size
+from gpuheap._base.text import counted, in_blocks
 from gpuheap._checking.evidence import Block, CallSite, Tally
 
 KINDS = {
@@ -22,6 +24,27 @@ _VERBS = {
     **dict.fromkeys(["overread", "guard-read", "stale-read"], "read"),
 }
 _TELL_OF_STREAM = {"torch": "tensor.record_stream(stream)", "gpuheap": "buffer.used_on(stream)"}
+
+# What was seen, and the remedy.
+_COPIES = {
+    "repeated-upload": (
+        "The same bytes were uploaded again",
+        "Upload them once, and keep them on the device.",
+    ),
+    "constant-upload": (
+        "A constant was built on the host and uploaded",
+        "Fill the memory on the device.",
+    ),
+    "round-trip": (
+        "Data went down to the host and back up unchanged",
+        "Keep it on the device, or copy it there.",
+    ),
+    "pageable-copy": (
+        "An asynchronous copy used pageable memory, and so held up the host",
+        "Pin the host's side.",
+    ),
+}
+_FEWEST_REPEATS = 2
 
 
 def kernel_name(demangled: str) -> str:
@@ -110,3 +133,26 @@ def _who(call: CallSite | None) -> str:
 
 def _how_to_learn_who(tally: Tally) -> str:
     return " --precise tells which of the suspects." if len(tally.suspects) > 1 else ""
+
+
+def advice(tally: Tally) -> Finding | None:
+    if tally.block is not None:
+        message = f"Nothing ever used {in_blocks(tally.total_bytes, tally.blocks)}. Do without it."
+        site = tally.block.allocated_at
+        return Finding("unused", "advice", message, tally.total_bytes, site, repeats=tally.blocks)
+    if tally.what == "repeated-upload" and tally.sightings < _FEWEST_REPEATS:
+        return None
+    seen, remedy = _COPIES[tally.what]
+    cost = f"{format_size(tally.total_bytes)}, {tally.nanoseconds / 1e6:,.3f} ms"
+    download = tally.earlier and tally.earlier.site
+    return Finding(
+        kind="needless-copy",
+        severity="advice",
+        message=f"{seen} ({counted(tally.sightings, 'time')}, {cost}). {remedy}",
+        nbytes=tally.total_bytes,
+        allocated_at=tally.culprit and tally.culprit.site,
+        variety=tally.what,
+        repeats=tally.sightings,
+        trail=(Mention("downloaded", download),) if download else (),
+        seconds=tally.nanoseconds / 1e9,
+    )

@@ -42,7 +42,7 @@ _START = """
 import os, sys
 os.symlink("/proc/" + os.readlink("/proc/self"), sys.argv[2] + "/writer")
 sys.path += sys.argv[3:]
-from gpuheap._recording.writer.main import main
+from gpuheap._recording.writer.server import main
 main()
 """
 
@@ -62,18 +62,17 @@ class WriterProcess:
         cap = None if max_size is None else parse_size(max_size)
         if cap is not None and cap < SMALLEST_CAP:
             raise InvalidArgumentError(f"A trace needs at least {format_size(SMALLEST_CAP)}.")
+        records_self = records == "this process"
         trace = for_another_process(path)
-        main = trace if records == "this process" else _path_for_this_rank(trace)
-        option = "record" if records == "this process" else "-o"
-        (outputs or Outputs()).claim_traces(
-            option, Path(path), Path(path) if main == trace else main
-        )
+        main = trace if records_self else _path_for_this_rank(trace)
+        option, given = "record" if records_self else "-o", Path(path)
+        (outputs or Outputs()).claim_traces(option, given, given if main == trace else main)
         self._made = None if os.path.lexists(main) else main
         claim = _claim(main)
         self.written: list[str] = []
         self.failed = False
         self._owner = os.getpid()
-        self._warns = records == "this process"
+        self._warns = records_self
         self.folder, lock, listener = _make_folder()
         options = {  # See `Options` in writer/server.py.
             "folder": self.folder,
@@ -82,7 +81,7 @@ class WriterProcess:
             "max_size": cap,
             "observed": observed,
             "starter": self._owner,
-            "records_starter": records == "this process",
+            "records_starter": records_self,
             "origin_ns": time.monotonic_ns(),
             "started": time.time(),
             "listener": listener.fileno(),
@@ -90,20 +89,12 @@ class WriterProcess:
         }
         search_path = [entry for entry in sys.path if isinstance(entry, str)]
         inherited = [lock, listener.fileno(), claim.fileno(), *filter(None, [own_descriptor(main)])]
-        detaches = records == "this process"
-        code = _DETACH + _START if detaches else _START
+        code = _DETACH + _START if records_self else _START
+        command = [sys.executable, "-P", "-c", code, json.dumps(options), self.folder, *search_path]
         try:
             with _adopting_no_orphans():
                 self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-c",
-                        code,
-                        json.dumps(options),
-                        self.folder,
-                        *search_path,
-                    ],
+                    command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     bufsize=0,
@@ -112,7 +103,7 @@ class WriterProcess:
                     start_new_session=True,
                     env=_environment_without_gpuheap(),
                 )
-                if detaches:
+                if records_self:
                     self._process.wait()
         finally:
             os.close(lock)

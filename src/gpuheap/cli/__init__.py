@@ -13,7 +13,7 @@ from gpuheap.cli.commands.replay import replay
 from gpuheap.cli.commands.report import report
 from gpuheap.cli.commands.run import run
 from gpuheap.cli.options import TakesTarget
-from gpuheap.cli.status import Status
+from gpuheap.cli.output import Status
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -1,14 +1,55 @@
-"""Where a command's result goes: text for people and, with --json, an object for programs."""
+"""A command's result: text for people, an object for programs with --json, and an exit status."""
 
 import json
 import sys
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
 
 import gpuheap
 from gpuheap._base.console import say, write_line
+from gpuheap._base.runlog import HeapRecord
+from gpuheap._base.sizes import format_size
+from gpuheap._base.stats import Stats
+from gpuheap._base.text import counted
 from gpuheap._outputs import OutputFile, Outputs
 from gpuheap._outputs.kinds import JSON
-from gpuheap.cli.usage import Usage
 from gpuheap.errors import Error
+
+
+class Status(IntEnum):
+    """The exit statuses that are gpuheap's own. `run` otherwise passes on the program's."""
+
+    DOES_NOT_FIT = 1
+    FOUND_ERRORS = 1
+    WRONG_USE = 2
+    HEAP_FAILED = 3
+
+
+class Usage(NamedTuple):
+    """The figures that every command reports."""
+
+    allocations: int = 0
+    peak_live_bytes: int = 0
+    peak_held_bytes: int = 0
+    stitched_allocations: int = 0
+
+    @classmethod
+    def of(cls, source: Stats | HeapRecord) -> "Usage":
+        return cls(*(getattr(source, field) for field in cls._fields))
+
+    @classmethod
+    def total(cls, parts: Iterable["Usage"]) -> "Usage":
+        """Peaks are added too, which gives what the heaps need if they peak together."""
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def __str__(self) -> str:
+        live, held = self.peak_live_bytes, self.peak_held_bytes
+        ratio = f" ({held / live:.3f} times live)" if live else ""
+        return (
+            f"{counted(self.allocations, 'allocation')}, peak live {format_size(live)}, "
+            f"peak held {format_size(held)}{ratio}"
+        )
 
 
 class Output:

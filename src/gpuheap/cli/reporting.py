@@ -8,15 +8,14 @@ from gpuheap._analysis.findings import gravest_first
 from gpuheap._analysis.holders import Origins
 from gpuheap._analysis.job import Job
 from gpuheap._analysis.loading import load
-from gpuheap._analysis.process import Process, explain
+from gpuheap._analysis.process import Process
 from gpuheap._base.console import say
 from gpuheap._checking.verdict import Verdict
 from gpuheap._outputs import OutputFile, Outputs
 from gpuheap._outputs.kinds import PAGE, SNAPSHOT
 from gpuheap._reports import json_fields, page, snapshot, terminal
 from gpuheap._reports.page.charts import BYTES_FOR_ALL_PROCESSES, Charts, charts_of
-from gpuheap.cli.output import Output, deliver
-from gpuheap.cli.usage import Usage
+from gpuheap.cli.output import Output, Usage, deliver
 from gpuheap.errors import Error
 from gpuheap.trace import TraceError, is_damage
 from gpuheap.trace.recording import Recording
@@ -73,7 +72,7 @@ def _examine(
     with Recording(path) as recording:
         history = load(recording)
     origins = Origins(history)
-    process = explain(history, origins, at_ns)
+    process = Process(history, origins, at_ns)
     if pickle:
         around = (process.chosen or process.peak).position
         pickled = io.BytesIO()

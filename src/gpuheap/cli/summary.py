@@ -11,8 +11,7 @@ from gpuheap._base.runlog import HeapRecord, RunLog
 from gpuheap._base.sizes import format_size
 from gpuheap._base.text import counted
 from gpuheap._launching.launch import Outcome
-from gpuheap.cli.output import Output
-from gpuheap.cli.usage import Usage
+from gpuheap.cli.output import Output, Usage
 
 _MOST_LISTED = 8
 

@@ -1,15 +1,11 @@
 """Play events through a heap, checking the heap's answers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gpuheap._core import Buffer, Heap, Stream
 from gpuheap.errors import Error, OutOfMemoryError
 from gpuheap.trace.events import DEFAULT_STREAM, Event
-
-if TYPE_CHECKING:
-    from gpuheap import Buffer, Heap, Stream
 
 _FEWEST_EVENTS_BETWEEN_VALIDATIONS = 1024
 

@@ -1,4 +1,4 @@
-"""How processes join a recording. cpp/record/writer_link.cpp is their side."""
+"""How processes join a recording. cpp/record/writer_link.hpp is their side."""
 
 import array
 import contextlib

@@ -1,10 +1,14 @@
-"""Serving every process that joins a recording."""
+"""Serves every process that joins a recording. writer_process.py starts `main`, over two pipes."""
 
 import contextlib
 import io
 import itertools
+import json
 import os
 import resource
+import select
+import shutil
+import signal
 import socket
 import sys
 import time
@@ -29,6 +33,8 @@ _BYTES_OF_CAP_A_ROW = 128  # A batch is dropped whole, so it must be a small par
 # the main trace.
 _SPARE_DESCRIPTORS = 28
 _OUTLIVED = "the process outlived the recording"
+
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 class Options(NamedTuple):
@@ -230,3 +236,27 @@ class _Recording:
     def close(self, stopped: str | None) -> None:
         self.ring.close()
         self.file.close(stopped)
+
+
+def main() -> None:
+    # A scheduler signals all of a job's processes at once. The writer must outlast the job, since
+    # the end of the trace matters most.
+    for warning in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(warning, signal.SIG_IGN)
+    options = Options(**json.loads(sys.argv[1]))
+    server = Server(options)
+    _tell_starter("ready")
+    asked_to_finish = False
+    while process_lives(options.starter):
+        pause = 0 if server.serve() else _SECONDS_BETWEEN_LOOKS
+        if select.select([sys.stdin], [], [], pause)[0]:
+            asked_to_finish = bool(os.read(0, 1))
+            break
+    server.finish(on_request=asked_to_finish)
+    shutil.rmtree(options.folder, ignore_errors=True)
+    _tell_starter({"written": server.written, "problems": server.problems})
+
+
+def _tell_starter(news: object) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The starter was killed.
+        os.write(1, f"{json.dumps(news)}\n".encode())

@@ -1,7 +1,6 @@
 """A report as one HTML file that needs no network."""
 
 import importlib.metadata
-import importlib.resources
 from typing import NamedTuple
 
 import jinja2
@@ -14,10 +13,6 @@ from gpuheap._reports.page.charts import Charts
 from gpuheap._reports.phrases import TITLES, command_of, remarks, seconds
 
 WITHOUT_CHARTS = "The page has no charts, since plotly is missing. Run `pip install plotly`."
-
-_MOST_FINDINGS = 200
-_MOST_REFUSALS = 3
-_SCRIPTS = ["common", "timeline", "flame", "table", "main"]
 
 
 class Plotly(NamedTuple):
@@ -32,18 +27,16 @@ def render(job: Job, charts: dict[str, Charts], plotly: Plotly | None) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
+        keep_trailing_newline=True,
         lstrip_blocks=True,
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     pages.filters |= {"size": format_size, "seconds": seconds, "remarks": remarks, "place": place}
-    own = importlib.resources.files(__name__)
     focus = job.processes[job.focus]
     return pages.get_template("report.html").render(
         job=job,
         title=command_of(focus) or focus.path,
         version=gpuheap.__version__,
-        most_findings=_MOST_FINDINGS,
-        most_refusals=_MOST_REFUSALS,
         data={
             "groupings": list(TITLES.items()),
             "focus": list(job.processes).index(job.focus),
@@ -51,8 +44,6 @@ def render(job: Job, charts: dict[str, Charts], plotly: Plotly | None) -> str:
                 {"name": name} | charts[process.path] for name, process in job.processes.items()
             ],
         },
-        style=(own / "report.css").read_text("utf-8"),
-        scripts=[(own / f"{name}.js").read_text("utf-8") for name in _SCRIPTS],
         plotly=plotly,
         without_charts=WITHOUT_CHARTS,
     )

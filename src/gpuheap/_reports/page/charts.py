@@ -38,7 +38,8 @@ def charts_of(history: History, origins: Origins, process: Process, budget: int)
     named[process.peak.position] = "the peak"
     if process.chosen:
         named[process.chosen.position] = "the chosen moment"
-    live, held = timeline.live(history), timeline.held(history)
+    live = timeline.Series(history.changes.time_ns, history.changes.live_bytes)
+    held = timeline.held(history)
     positions = sorted({*live.local_peaks(_MOST_MOMENTS), *named})
     holdings = {
         position: _Holders(each.part(0, _MOST_HOLDERS), origins.folded(each.part(_MOST_HOLDERS)))

@@ -28,8 +28,7 @@ from gpuheap.cli.options import (
     NoStitchOption,
     NumPyOption,
 )
-from gpuheap.cli.output import Output
-from gpuheap.cli.status import Status
+from gpuheap.cli.output import Output, Status
 from gpuheap.errors import InvalidArgumentError
 
 

@@ -14,10 +14,8 @@ from gpuheap._base.sizes import parse_limit
 from gpuheap._launching.driver_choice import choose_driver, requested_driver
 from gpuheap._outputs import Outputs
 from gpuheap.cli.options import DriverOption, JsonOption, LimitOption, NoStitchOption
-from gpuheap.cli.output import Output
+from gpuheap.cli.output import Output, Status, Usage
 from gpuheap.cli.progress import with_progress
-from gpuheap.cli.status import Status
-from gpuheap.cli.usage import Usage
 
 
 def replay(
