@@ -12,6 +12,7 @@ namespace {
 std::atomic<const InterpreterLock*> interpreter_lock{nullptr};
 thread_local bool in_host_function = false;
 thread_local bool unwatched = false;
+thread_local bool in_foreign_call = false;
 thread_local LateWaiting* not_yet_waiting = nullptr;
 
 }  // namespace
@@ -34,7 +35,8 @@ std::uint64_t this_threads_number() {
 }
 
 Waiting::Waiting()
-    : lock_(interpreter_lock), released_(lock_ != nullptr ? lock_->release() : nullptr) {}
+    : lock_(interpreter_lock),
+      released_(lock_ != nullptr && !in_foreign_call ? lock_->release() : nullptr) {}
 
 Waiting::~Waiting() {
   assert_no_heap_lock();
@@ -48,6 +50,10 @@ LateWaiting::~LateWaiting() { not_yet_waiting = nullptr; }
 void LateWaiting::begin() {
   if (LateWaiting* scope = std::exchange(not_yet_waiting, nullptr)) scope->waiting_.emplace();
 }
+
+ForeignCall::ForeignCall() : was_active_(std::exchange(in_foreign_call, true)) {}
+ForeignCall::~ForeignCall() { in_foreign_call = was_active_; }
+bool ForeignCall::active() { return in_foreign_call; }
 
 Unwatched::Unwatched() : was_active_(std::exchange(unwatched, true)) {}
 Unwatched::~Unwatched() { unwatched = was_active_; }

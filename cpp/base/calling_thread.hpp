@@ -61,6 +61,21 @@ class LateWaiting {
   std::optional<Waiting> waiting_;
 };
 
+// The scope of a call that the program made to CUDA. Its caller may hold locks of its own, and does
+// not expect the GIL to change hands, so that is neither dropped nor taken.
+class ForeignCall {
+ public:
+  ForeignCall();
+  ForeignCall(const ForeignCall&) = delete;
+  ForeignCall& operator=(const ForeignCall&) = delete;
+  ~ForeignCall();
+
+  static bool active();
+
+ private:
+  bool was_active_;
+};
+
 // The scope of driver calls that are not the program's own work: gpuheap's housekeeping, or the
 // parts of a call that has already been reported as a whole.
 class Unwatched {

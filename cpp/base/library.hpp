@@ -14,10 +14,11 @@ enum class Library : std::uint8_t {
   Numba,
   CudaCore,
   NumPy,
+  Cuda,  // CUDA's own calls, through the shim.
 };
 
 inline constexpr std::array kLibraryNames{"gpuheap", "malloc",    "torch", "cupy",
-                                          "numba",   "cuda.core", "numpy"};
+                                          "numba",   "cuda.core", "numpy", "cuda"};
 
 // Whether the library, left to itself, keeps a freed block for the stream that it was made on.
 // Programs lean on that, so such a block leaves its stream and library only as it would through
