@@ -27,6 +27,12 @@ void start(const Options& options, SweeperSource sweeper_of) {
       [](const Driver& driver) -> AllocationHook* { return checker(kind_of(driver)); });
 }
 
+void start_if_asked() {}
+
+void before_context_ends(Driver& driver) {
+  if (Checker* running = checker(kind_of(driver))) running->verify(/*last=*/false);
+}
+
 Checker* checker(DriverKind kind) {
   Session* now = session;
   if (now == nullptr) return nullptr;
