@@ -33,7 +33,7 @@ endif()
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cpp/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/cpp/frontends/python/")
+list(FILTER core_sources EXCLUDE REGEX "/cpp/frontends/(python|shim/libcuda)/")
 add_library(gpuheap SHARED ${core_sources})
 target_include_directories(gpuheap PUBLIC cpp src/gpuheap/include)
 target_include_directories(gpuheap SYSTEM PUBLIC ${GPUHEAP_CUDA_INCLUDE_DIR})
@@ -90,7 +90,9 @@ target_link_libraries(_core PRIVATE gpuheap)
 target_compile_options(_core PRIVATE ${warnings})
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-install(TARGETS gpuheap _core LIBRARY DESTINATION gpuheap)
+include(cmake/Shim.cmake)
+
+install(TARGETS gpuheap gpuheap_shim _core LIBRARY DESTINATION gpuheap)
 # An editable install leaves the package's files in the checkout, away from the library.
 install(DIRECTORY src/gpuheap/include DESTINATION gpuheap)
 install(FILES cmake/gpuheapConfig.cmake DESTINATION gpuheap/cmake)

@@ -8,4 +8,4 @@ string(REGEX MATCHALL "_Z[A-Z]*N[A-Z]*7gpuheap[A-Za-z0-9_]*" needed "${undefined
 list(REMOVE_DUPLICATES needed)
 list(SORT needed)
 list(JOIN needed ";\n    " names)
-file(CONFIGURE OUTPUT ${OUTPUT} CONTENT "{\n  global:\n    gpuheap[A-Z]*;\n    ${names};\n  local: *;\n};\n")
+file(CONFIGURE OUTPUT ${OUTPUT} CONTENT "{\n  global:\n    gpuheap[A-Z]*;\n    InitializeInjection;\n    ${names};\n  local: *;\n};\n")

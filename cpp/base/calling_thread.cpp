@@ -18,6 +18,7 @@ thread_local LateWaiting* not_yet_waiting = nullptr;
 }  // namespace
 
 void set_interpreter_lock(const InterpreterLock* lock) { interpreter_lock = lock; }
+bool has_interpreter() { return interpreter_lock != nullptr; }
 
 #ifndef NDEBUG
 namespace {

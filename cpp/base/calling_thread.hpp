@@ -17,6 +17,7 @@ struct InterpreterLock {
 };
 
 void set_interpreter_lock(const InterpreterLock* lock);
+bool has_interpreter();
 
 // Nothing waits and no foreign code runs under a heap's lock. Each wait and each call of foreign
 // code says so here, and a debug build aborts if the calling thread holds such a lock.

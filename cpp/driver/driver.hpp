@@ -78,6 +78,10 @@ int device_count(std::string_view name);
 // As 1000 * major + 10 * minor; empty if the library cannot be loaded. Does not initialise CUDA.
 std::optional<int> cuda_version();
 
+// Whether the program's own calls to the driver go through gpuheap's hooks.
+bool is_behind_shim();
+void note_behind_shim();
+
 ForkHandlers driver_fork_handlers();
 
 }  // namespace gpuheap

@@ -16,11 +16,12 @@ constexpr std::chrono::seconds kLongestWait{10};
 // An inline definition would give the Python module a copy of its own.
 std::atomic<bool> KnownCaptures::expects_undeclared_{false};
 
-std::shared_ptr<DeclaredCapture> KnownCaptures::declare() {
+std::shared_ptr<DeclaredCapture> KnownCaptures::declare(Source source) {
   auto declared = std::make_shared<DeclaredCapture>();
   {
     const std::lock_guard guard(lock_);
-    add_open({kNoCapture, kDefaultStream, declared});  // That stream itself cannot be captured.
+    // Neither of these streams can be captured itself.
+    add_open({kNoCapture, source == Source::Library ? kDefaultStream : kLegacyStream, declared});
   }
   if (guarded_calls_ > 0) {
     const Waiting waiting;

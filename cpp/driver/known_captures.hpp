@@ -35,7 +35,8 @@ class DeclaredCapture final : public CaptureWatch {
 
 // What the process knows of the graph captures on one device, and of the graphs that they made.
 // CUDA cannot be asked whether any capture is open, and a fence over the device invalidates them
-// all. So the libraries declare theirs beforehand, and every heap adds those that it comes across.
+// all. So the shim declares each one beforehand. In a process without it the libraries declare
+// theirs, and every heap adds those that it comes across.
 class KnownCaptures {
  public:
   struct Capture {
@@ -45,12 +46,14 @@ class KnownCaptures {
     Era begun = 0;
   };
 
+  enum class Source : std::uint8_t { Library, Shim };
+
   explicit KnownCaptures(Driver& driver) : driver_(driver) {}
 
   // Once this returns, the caller may begin a capture: every `unless_open` has ended, or has been
   // held up for so long that it may be waiting for the caller.
-  std::shared_ptr<DeclaredCapture> declare();
-  bool any_declared();
+  std::shared_ptr<DeclaredCapture> declare(Source source = Source::Library);
+  bool any_declared();  // By a library.
   // A node has been given addresses with no capture. Nothing tells when the last copy of that node
   // goes, so the blocks that are live now count as named by a graph that never dies.
   void name_live_blocks();

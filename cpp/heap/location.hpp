@@ -17,6 +17,7 @@ struct Location {
   Kind kind = Kind::Elsewhere;
   Span span;  // The bytes that may be used.
   Library library = Library::Buffers;
+  std::uint64_t serial = 0;  // Blocks with the same one have the same memory.
 };
 
 }  // namespace gpuheap

@@ -102,6 +102,17 @@ Address PinnedHeap::try_allocate(std::size_t nbytes, Driver* device, Library lib
   return address;
 }
 
+void PinnedHeap::count_outside(std::size_t nbytes, bool allocated) {
+  const Lock lock(lock_);
+  Stats& stats = state_->stats;
+  stats.live_bytes += allocated ? nbytes : -nbytes;
+  stats.held_bytes += allocated ? nbytes : -nbytes;
+  stats.live_blocks += allocated ? 1 : -1;
+  stats.allocations += allocated ? 1 : 0;
+  stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes);
+  stats.peak_held_bytes = std::max(stats.peak_held_bytes, stats.held_bytes);
+}
+
 Address PinnedHeap::allocate(std::size_t nbytes, Driver* device) {
   const Address address = try_allocate(nbytes, device);
   if (address != 0 || nbytes == 0) return address;

@@ -52,6 +52,7 @@ class PinnedHeap {
   // graph lives, a library's segments go only when that library is the caller.
   void trim(Library caller = Library::Buffers);
   Stats stats();
+  void count_outside(std::size_t nbytes, bool allocated);  // What a program has pinned itself.
 
   [[nodiscard]] DriverKind driver_kind() const { return kind_; }
 

@@ -247,8 +247,9 @@ bool Pool::catch_up(const StreamState* taker, Timeline::Reach reach) {
   return any_came_back;
 }
 
-void Pool::release_idle(const Unlocked& unlocked) {
+void Pool::release_idle(const Unlocked& unlocked, LibraryCaches caches) {
   for (StreamCache* cache : caches_.all()) {
+    if (caches == LibraryCaches::Keep && caches_by_stream(cache->stream.owner)) continue;
     if (cache != &caches_.device()) settle(*cache);
   }
   backing_->release_idle(caches_.device(), unlocked);

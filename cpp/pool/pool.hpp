@@ -63,7 +63,8 @@ class Pool {
   // Does so if bookkeeping piles up in a pool that has room enough never to miss.
   void tidy(const StreamState& taker);
   // Gives the driver the free memory that no work can touch.
-  void release_idle(const Unlocked& unlocked);
+  enum class LibraryCaches : std::uint8_t { Release, Keep };
+  void release_idle(const Unlocked& unlocked, LibraryCaches caches = LibraryCaches::Release);
 
   // As in a library's own cache, a ceiling that was lowered does not bar what it has cached.
   [[nodiscard]] bool below_ceiling(const Request& request) const {

@@ -94,6 +94,13 @@ void Runtime::configure_shared_heaps(const HeapOptions& options) {
   }
 }
 
+void Runtime::prefer_plain_segments() {
+  const std::lock_guard guard(lock_);
+  if (std::ranges::any_of(*heaps_, &Heap::shared)) return;
+  if (!shared_options_) shared_options_ = options_from_environment();
+  shared_options_->stitch = false;
+}
+
 std::shared_ptr<const Runtime::Heaps> Runtime::heaps() {
   const std::lock_guard guard(lock_);
   return heaps_;

@@ -22,6 +22,7 @@ class Runtime {
   // For the shared heaps, those that exist too. Throws if one of them would have to change its
   // mode.
   void configure_shared_heaps(const HeapOptions& options);
+  void prefer_plain_segments();  // It does nothing once a shared heap exists.
   // All the heaps at this moment. The list does not change, so it can be walked with no lock held.
   std::shared_ptr<const Heaps> heaps();
 

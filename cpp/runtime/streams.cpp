@@ -29,13 +29,13 @@ void destroy_stream(Driver& driver, StreamHandle stream) {
 }  // namespace
 
 // What has been freed so far is fenced first, since no fence can be had during the capture.
-std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver) {
+std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver, KnownCaptures::Source source) {
   for (const auto heaps = runtime().heaps(); const std::shared_ptr<Heap>& heap : *heaps) {
     if (&heap->driver() != &driver) continue;
     // An error here is not the capture's, and the heap's next call will raise it.
     ignoring_errors([&] { LockedHeap(*heap).catch_up(nullptr, Timeline::Reach::InsteadOfGrowth); });
   }
-  return driver.captures().declare();
+  return driver.captures().declare(source);
 }
 
 OwnedStream::OwnedStream(Heap& heap)

@@ -6,8 +6,9 @@
 
 namespace gpuheap {
 
-// A library's word that it is about to begin a capture on the device.
-std::shared_ptr<DeclaredCapture> declare_capture(Driver& driver);
+// The news that a capture is about to begin on the device.
+std::shared_ptr<DeclaredCapture> declare_capture(
+    Driver& driver, KnownCaptures::Source source = KnownCaptures::Source::Library);
 
 // A stream that heaps may fence at any time, because they are told before it is destroyed.
 class OwnedStream {

@@ -32,8 +32,8 @@ def test_no_layer_includes_a_later_one():
     assert upward == []
 
 
-def test_only_the_driver_and_the_checker_know_cuda():
-    assert includers_outside(["driver", "check"], r"cuda\.h|driver/cuda[_/].*") == []
+def test_only_the_driver_the_checker_and_the_shim_know_cuda():
+    assert includers_outside(["driver", "check", "frontends/shim"], r"cuda\.h|driver/cuda[_/].*") == []
 
 
 def test_only_the_bindings_know_python():

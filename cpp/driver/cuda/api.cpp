@@ -19,6 +19,7 @@ std::atomic<bool> forked_after_cuda{false};
 
 namespace {
 
+std::atomic<bool> behind_shim{false};
 std::atomic<bool> initialised{false};
 std::atomic<int> initialising{0};  // A child would wait for locks that these threads hold in CUDA.
 
@@ -27,7 +28,9 @@ void* library() {
   static constinit Lazy<std::pair<void*, std::string>> attempt;
   const auto& [loaded, cause] = attempt.get([] {
     void* found = dlopen("libcuda.so.1", RTLD_NOW);
-    return std::pair<void*, std::string>(found, found == nullptr ? dlerror() : "");
+    if (found == nullptr) return std::pair<void*, std::string>(nullptr, dlerror());
+    const auto* past_shim = static_cast<void**>(dlsym(found, "gpuheap_real_driver"));
+    return std::pair<void*, std::string>(past_shim != nullptr ? *past_shim : found, "");
   });
   if (loaded == nullptr) throw Error("The NVIDIA driver cannot be loaded (" + cause + ").");
   return loaded;
@@ -111,6 +114,9 @@ void* optional_cuda_call(const char* symbol) {
   if (hidden != nullptr && std::strstr(hidden, symbol) != nullptr) return nullptr;
   return dlsym(library(), symbol);
 }
+
+bool is_behind_shim() { return behind_shim; }
+void note_behind_shim() { behind_shim = true; }
 
 const CudaApi& cuda() {
   static constinit Lazy<CudaApi> api;

@@ -16,6 +16,7 @@ namespace gpuheap {
 #define GPUHEAP_CUDA_REQUIRED(X)       \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
+  X(cuCtxGetFlags) \
   X(cuCtxPopCurrent)                   \
   X(cuCtxPushCurrent)                  \
   X(cuCtxSynchronize)                  \
@@ -24,6 +25,7 @@ namespace gpuheap {
   X(cuDeviceGetAttribute)              \
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetDefaultMemPool)         \
+  X(cuDeviceGetMemPool) \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetPCIBusId)               \
   X(cuDevicePrimaryCtxGetState)        \
@@ -47,6 +49,7 @@ namespace gpuheap {
   X(cuMemExportToShareableHandle)      \
   X(cuMemFree)                         \
   X(cuMemFreeHost)                     \
+  X(cuMemGetAddressRange) \
   X(cuMemGetAllocationGranularity)     \
   X(cuMemGetInfo)                      \
   X(cuMemHostAlloc)                    \
@@ -68,6 +71,7 @@ namespace gpuheap {
   X(cuPointerGetAttributes)            \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \
+  X(cuStreamGetCtx) \
   X(cuStreamGetId)                     \
   X(cuStreamIsCapturing)               \
   X(cuStreamQuery)                     \
@@ -79,6 +83,7 @@ namespace gpuheap {
 // Null where the driver lacks them.
 #define GPUHEAP_CUDA_OPTIONAL(X) \
   X(cuCtxRecordEvent)            \
+  X(cuCtxSetFlags) \
   X(cuMemCreate)                 \
   X(cuStreamGetGreenCtx)
 

@@ -15,6 +15,9 @@ class CudaDriver final : public Driver {
   [[nodiscard]] std::string_view name() const override { return "cuda"; }
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
+  CudaContexts& contexts() { return contexts_; }
+  void forget_events() { streams_.events().forget_all(); }  // Their context has been destroyed.
+
  private:
   CudaContexts contexts_;
   CudaMemory memory_;

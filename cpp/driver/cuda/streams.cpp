@@ -57,11 +57,20 @@ class PooledEvent final : public BorrowedEvent {
   PooledEvent(const PooledEvent&) = delete;
   PooledEvent& operator=(const PooledEvent&) = delete;
   ~PooledEvent() override {
-    ignoring_errors([&] { pool_.give_back(get()); });
+    if (exists()) ignoring_errors([&] { pool_.give_back(get()); });
   }
 
+  bool passed() override { return !exists() || BorrowedEvent::passed(); }
+  void wait() override {
+    if (exists()) BorrowedEvent::wait();
+  }
+  [[nodiscard]] std::uintptr_t handle() const override { return exists() ? address_of(get()) : 0; }
+
  private:
+  [[nodiscard]] bool exists() const { return generation_ == pool_.generation(); }
+
   EventPool& pool_;
+  unsigned generation_ = pool_.generation();
 };
 
 // For a stream of another context, which takes none of the primary one's events. It owns nothing
@@ -188,6 +197,12 @@ void EventPool::give_back(CUevent event) {
   check_not_forked();  // The lock may have stayed with a thread of the parent.
   const std::lock_guard guard(lock_);
   spare_.push_back(event);
+}
+
+void EventPool::forget_all() {
+  const std::lock_guard guard(lock_);
+  spare_.clear();
+  ++generation_;
 }
 
 StreamHandle CudaStreams::create_stream() {

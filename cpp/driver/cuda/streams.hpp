@@ -12,15 +12,21 @@ class EventPool {
  public:
   CUevent take(CUcontext primary);
   void give_back(CUevent event);
+  void forget_all();
+  // How many times that was called. An event from before is gone, and so is the work before it.
+  [[nodiscard]] unsigned generation() const { return generation_; }
 
  private:
   SpinLock lock_;
   std::vector<CUevent> spare_;
+  std::atomic<unsigned> generation_{0};
 };
 
 class CudaStreams final : public DeviceStreams {
  public:
   explicit CudaStreams(CudaContexts& contexts) : contexts_(contexts) {}
+
+  EventPool& events() { return events_; }
 
   Context current_context() override { return contexts_.current(); }
   std::unique_ptr<Fence> fence_separate_context() override;

@@ -1,6 +1,7 @@
 #include "gpuheap/detail/adapter.h"
 
 #include "base/error.hpp"
+#include "frontends/shim/hooks.hpp"
 #include "heap/inspecting.hpp"
 #include "heap/observing.hpp"
 #include "heap/outside_use.hpp"
@@ -137,6 +138,8 @@ int gpuheapAdapterSetOutsideUse(gpuheapHeap* heap, const gpuheapAdapterUse* use)
                     {use->live_bytes, use->live_blocks, use->held_bytes, use->allocations});
   });
 }
+
+int gpuheapAdapterBypassShim(int bypass) { return shim::set_bypassed(bypass != 0) ? 1 : 0; }
 
 uint32_t gpuheapAdapterTakeStack() { return journal::stack_if_wanted(); }
 

@@ -92,7 +92,8 @@ void bind_captures(nb::module_& module, nb::class_<Driver>& driver_class) {
   nb::class_<DeclaredCapture>(module, "DeclaredCapture")
       .def("end", &DeclaredCapture::end)
       .def("drop_graph", &DeclaredCapture::drop_graph);
-  module.def("declare_capture", &declare_capture, MayWait());
+  module.def("declare_capture", [](Driver& self) { return declare_capture(self); }, MayWait());
+  module.def("is_behind_shim", &is_behind_shim);
   module.def("expect_undeclared_captures", &KnownCaptures::expect_undeclared);
   driver_class.def("has_graphs", [](Driver& self) { return self.captures().any_graph_alive(); });
   driver_class.def("name_live_blocks", [](Driver& self) { self.captures().name_live_blocks(); });

@@ -117,6 +117,7 @@ class Bridge final : public Forwarder {
 
 #ifdef GPUHEAP_HAS_allocateWithAddress
   c10::DataPtr allocateWithAddress(size_t nbytes, void* address) override {
+    const NativeCall call;
     c10::DataPtr ptr = native_.allocateWithAddress(nbytes, address);
     adopt(ptr);
     device(ptr.device().index()).count_native();
@@ -129,6 +130,7 @@ class Bridge final : public Forwarder {
                                 bool small, size_t address, size_t reserved, size_t segment_size,
                                 caching::Expandable_Segments_Handle_Type handle_type,
                                 const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    const NativeCall call;
     native_.restoreExpandableSegment(index, stream, pool, small, address, reserved, segment_size,
                                      handle_type, mapped);
     device(index).count_native();
@@ -156,6 +158,7 @@ class Bridge final : public Forwarder {
   double getMemoryFraction(DeviceIndex index) override { return device(index).fraction(); }
 
   void setMemoryFraction(double fraction, DeviceIndex index) override {
+    const NativeCall call;
     native_.setMemoryFraction(fraction, index);  // This also checks the arguments.
     device(index).set_fraction(fraction);
   }

@@ -6,12 +6,16 @@ namespace gpuheap::bridge {
 
 // Lives for one call into the native allocator, and puts that call's blocks into a recording. The
 // allocator reports them under its lock, where no stack may be taken, so the stack is taken first.
+// The bridge counts that allocator's memory itself, so meanwhile the shim leaves it to the driver.
 class NativeCall {
  public:
   NativeCall() : outer_stack_(std::exchange(stack_, gpuheapAdapterTakeStack())) {}
   NativeCall(const NativeCall&) = delete;
   NativeCall& operator=(const NativeCall&) = delete;
-  ~NativeCall() { stack_ = outer_stack_; }
+  ~NativeCall() {
+    stack_ = outer_stack_;
+    gpuheapAdapterBypassShim(was_bypassing_);
+  }
 
   template <class Entry>
   static void record(const Entry& entry, const SharedHeap& heap) {
@@ -25,6 +29,7 @@ class NativeCall {
  private:
   static inline thread_local uint32_t stack_ = 0;
   uint32_t outer_stack_;
+  int was_bypassing_ = gpuheapAdapterBypassShim(1);
 };
 
 }  // namespace gpuheap::bridge

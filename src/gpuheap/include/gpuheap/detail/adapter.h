@@ -97,6 +97,8 @@ int gpuheapAdapterPromiseRoom(struct gpuheapHeap* heap, size_t nbytes, size_t ce
                               size_t* granted);
 void gpuheapAdapterEndPromise(struct gpuheapHeap* heap);
 int gpuheapAdapterSetOutsideUse(struct gpuheapHeap* heap, const struct gpuheapAdapterUse* use);
+/* Keeps the shim from serving or counting that use again, in this thread. Returns the old value. */
+int gpuheapAdapterBypassShim(int bypass);
 /* For a recording, of the blocks in that use. The stack is taken while no lock is held. */
 uint32_t gpuheapAdapterTakeStack(void);
 void gpuheapAdapterNoteAllocated(struct gpuheapHeap* heap, uintptr_t address, size_t nbytes,

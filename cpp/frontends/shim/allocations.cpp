@@ -1,0 +1,110 @@
+#include "frontends/shim/allocations.hpp"
+
+#include <unordered_map>
+
+#include "check/session.hpp"
+#include "frontends/shim/room.hpp"
+#include "heap/shortage.hpp"
+#include "runtime/runtime.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+SpinLock lock;
+auto& allocations = *new std::unordered_map<Address, Allocation>;  // They outlast static objects.
+
+bool fits_once_others_release(Heap& heap, std::size_t nbytes) {
+  const std::size_t most = std::min(heap.limit(), heap.driver().info().total_bytes);
+  return heap.stats().live_bytes + nbytes < most && wait_for_other_processes();
+}
+
+}  // namespace
+
+bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamRef& stream) {
+  constexpr std::size_t kTextureAlignment = 512;
+  // The pressure callbacks are Python's, and cannot run under the caller's locks.
+  const Request request{.nbytes = allocation.nbytes,
+                        .stream = stream,
+                        .alignment = kTextureAlignment,
+                        .effort = Effort::Wait,
+                        .library = Library::Cuda};
+  Heap& heap = allocation.gpu->heap();
+  Address block = 0;
+  try {
+    check::start_if_asked();
+    block = heap.try_allocate(request);
+    if (block == 0 && fits_once_others_release(heap, request.nbytes)) {
+      block = heap.try_allocate(request);
+    }
+  } catch (const Error& error) {
+    tell_user(std::string("An allocation was left to CUDA's driver. ") + error.what());
+    return false;
+  }
+  if (block == 0) throw_out_of_memory(heap, request.nbytes, kUnlimited);
+  allocation.on_heap = true;
+  allocation.gpu->idle.taken(request.nbytes);
+  remember_allocation(block, std::move(allocation));
+  *address = block;
+  return true;
+}
+
+CUresult allocate_in_driver(const CUdeviceptr* address, Allocation allocation,
+                            const std::function<CUresult()>& call) {
+  Gpu& gpu = *allocation.gpu;
+  const CUresult result = gpu.count(allocation.nbytes, call);
+  if (result != CUDA_SUCCESS) return result;
+  note_outside_block(gpu.heap(), {*address, allocation.nbytes, kDefaultStream, Library::Cuda},
+                     journal::stack_if_wanted());
+  remember_allocation(*address, std::move(allocation));
+  return result;
+}
+
+void remember_allocation(Address address, Allocation allocation) {
+  const std::lock_guard guard(lock);
+  allocations.insert_or_assign(address, std::move(allocation));
+}
+
+std::optional<Allocation> find_allocation(Address address) {
+  const std::lock_guard guard(lock);
+  const auto found = allocations.find(address);
+  return found != allocations.end() ? std::optional(found->second) : std::nullopt;
+}
+
+std::optional<Allocation> take_allocation(Address address) {
+  const std::lock_guard guard(lock);
+  const auto entry = allocations.extract(address);
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+std::vector<std::pair<Address, Allocation>> take_allocations_of(CUcontext context) {
+  std::vector<std::pair<Address, Allocation>> taken;
+  const std::lock_guard guard(lock);
+  std::erase_if(allocations, [&](const auto& entry) {
+    if (entry.second.context == context) taken.emplace_back(entry);
+    return entry.second.context == context;
+  });
+  return taken;
+}
+
+CUresult free_in_driver(Address address, Allocation allocation,
+                        const std::function<CUresult()>& call) {
+  // The journal hears first, since another thread may be given the address at once.
+  if (journal::active()) journal::freed(address, journal::stack_if_wanted());
+  journal::wait_for_room();
+  const CUresult result = call();
+  if (result == CUDA_SUCCESS) {
+    allocation.gpu->uncount(allocation.nbytes);
+  } else {
+    remember_allocation(address, std::move(allocation));
+  }
+  return result;
+}
+
+CUresult free_unknown(Address address, const std::function<CUresult()>& call) {
+  const FoundAddress found = address != 0 ? locate_in_any_heap(address) : FoundAddress{};
+  if (found.driver == nullptr) return call();
+  if (AllocationHook* hook = allocation_hook(*found.driver)) hook->refused_free(address, nullptr);
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+}  // namespace gpuheap::shim

@@ -1,0 +1,196 @@
+// The beginnings and ends of contexts. A context takes with it the memory that was allocated under
+// it, and the events and streams that the heap had there.
+
+#include "frontends/shim/contexts.hpp"
+
+#include "check/session.hpp"
+#include "driver/fence_recorder.hpp"
+#include "frontends/shim/allocations.hpp"
+#include "frontends/shim/captures.hpp"
+#include "frontends/shim/hooks.hpp"
+#include "frontends/shim/pinned.hpp"
+#include "frontends/shim/room.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/locked_heap.hpp"
+#include "heap/reclaiming.hpp"
+#include "runtime/runtime.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+// This is no `CudaScope`, because the checker must take the wait for the program's own.
+CUresult wait_for(CUcontext context) {
+  const bool is_other = context != current_context();
+  if (is_other) GPUHEAP_CUDA(cuCtxPushCurrent, context);
+  const CUresult result = cuda().cuCtxSynchronize();
+  if (is_other) cuda().cuCtxPopCurrent(&context);
+  return result;
+}
+
+// Waits for the heap's context, and tells the heap that all earlier frees have been passed.
+CUresult wait_and_catch_up(Gpu& gpu) {
+  const Epoch epoch = LockedHeap(gpu.heap()).memory().timeline.end_epoch();
+  const CUresult result = wait_for(gpu.driver.contexts().primary());
+  if (result != CUDA_SUCCESS) return result;
+  LockedHeap heap(gpu.heap());
+  Epoch& passed = heap.memory().timeline.device().passed;
+  passed = std::max(passed, epoch);
+  heap.catch_up(nullptr, Timeline::Reach::None);
+  return result;
+}
+
+// Returns whether any of the context's allocations lay on the heap.
+bool free_allocations_of(CUcontext context) {
+  bool any = false;
+  for (auto& [address, allocation] : take_allocations_of(context)) {
+    if (allocation.on_heap) {
+      any = allocation.gpu->heap().try_free(address).requested > 0 || any;
+    } else {
+      free_in_driver(address, allocation, [] { return CUDA_SUCCESS; });
+    }
+  }
+  forget_captures_of(context);
+  forget_pinned_memory_of(context);
+  return any;
+}
+
+// Gives back all that is idle in the heap's context. A fault may have ruined it, and then the pages
+// stay for the next context.
+void empty_context(Gpu& gpu) {
+  if (gpu.heap_if_used() != nullptr) ignoring_errors([&] { wait_and_catch_up(gpu); });
+  if (gpu.driver.captures().any_open()) return;
+  if (gpu.heap_if_used() != nullptr) ignoring_errors([&] { trim(gpu.heap()); });
+  ignoring_errors([] { runtime().pinned_heap(DriverKind::Cuda).trim(); });
+  ignoring_errors([] { runtime().staging_heap(DriverKind::Cuda).trim(); });
+  gpu.driver.recorder().await_briefly();
+}
+
+void context_has_ended(Gpu& gpu) {
+  gpu.driver.forget_events();
+  for (Gpu* each : Gpu::all()) each->peers &= ~(std::uint64_t{1} << gpu.driver.device());
+  Heap* heap = gpu.heap_if_used();
+  if (heap != nullptr && !heap->stitching() && usage(*heap).idle_bytes > 0) {
+    gpu.stop_serving("the heap's segments went with a context that the program destroyed");
+  }
+}
+
+// `end` destroys the heap's context for certain.
+CUresult end_heaps_context(Gpu& gpu, const std::function<CUresult()>& end) {
+  ignoring_errors([&] { check::before_context_ends(gpu.driver); });
+  ignoring_errors([&] { free_allocations_of(gpu.driver.contexts().primary()); });
+  ignoring_errors([&] { empty_context(gpu); });
+  gpu.driver.contexts().let_go();
+  const CUresult result = end();
+  context_has_ended(gpu);
+  return result;
+}
+
+// Whether gpuheap has the context for nothing but the shim, and so can let it end.
+bool only_shim_uses(Gpu& gpu) {
+  return std::ranges::all_of(*runtime().heaps(), [&](const std::shared_ptr<Heap>& heap) {
+    const Stats stats = heap->stats();
+    return &heap->driver() != &gpu.driver ||
+           (heap->shared() && stats.allocations == stats.of(Library::Cuda).allocations);
+  });
+}
+
+bool is_active(CUdevice device) {
+  unsigned flags = 0;
+  int active = 0;
+  return cuda().cuDevicePrimaryCtxGetState(device, &flags, &active) == CUDA_SUCCESS && active != 0;
+}
+
+// The primary context of a device that is in use, without making one.
+CUcontext active_primary(CUdevice device) {
+  CUcontext context = nullptr;
+  if (!is_active(device)) return nullptr;
+  GPUHEAP_CUDA(cuDevicePrimaryCtxRetain, &context, device);
+  GPUHEAP_CUDA(cuDevicePrimaryCtxRelease, device);
+  return context;
+}
+
+}  // namespace
+
+std::recursive_mutex context_changes;
+
+CUresult free_and_wait(Gpu& gpu, Address block) {
+  if (gpu.peers != 0) {
+    for (Gpu* peer : Gpu::all()) {
+      if ((gpu.peers >> peer->driver.device() & 1U) == 0) continue;
+      peer->driver.captures().unless_open(
+          [&] { return wait_for(peer->driver.contexts().primary()) == CUDA_SUCCESS; });
+    }
+  }
+  gpu.heap().try_free(block);
+  return wait_and_catch_up(gpu);
+}
+
+CUresult retain_primary(const Original& original, CUcontext* context, CUdevice device) {
+  const CUresult result = with_room([&] { return original(context, device); });
+  if (result == CUDA_SUCCESS) ++Gpu::of(device).references;
+  return result;
+}
+
+// The program may hold references that the shim has not seen, so only the driver can say whether
+// this one is the last.
+CUresult release_primary(const Original& original, CUdevice device) {
+  if (IdleMemory::process_is_exiting() || !is_active(device)) return original(device);
+  const std::lock_guard guard(context_changes);
+  Gpu& gpu = Gpu::of(device);
+  CudaContexts& contexts = gpu.driver.contexts();
+  CUcontext primary = active_primary(device);
+  const bool is_heaps = contexts.is_primary(primary);
+  if (--gpu.references > 0 || (is_heaps && !only_shim_uses(gpu))) return original(device);
+  if (is_heaps) {
+    ignoring_errors([&] { check::before_context_ends(gpu.driver); });
+    ignoring_errors([&] { empty_context(gpu); });
+    contexts.let_go();
+  }
+  const CUresult result = original(device);
+  if (is_active(device)) return result;
+  if (is_heaps) context_has_ended(gpu);
+  // To give back the blocks that were never freed, the heap has a context once more.
+  if (free_allocations_of(primary)) end_heaps_context(gpu, [] { return CUDA_SUCCESS; });
+  return result;
+}
+
+CUresult reset_primary(const Original& original, CUdevice device) {
+  const std::lock_guard guard(context_changes);
+  CUcontext primary = active_primary(device);
+  if (primary == nullptr) return original(device);
+  Gpu& gpu = Gpu::of(device);
+  if (gpu.driver.contexts().is_primary(primary)) {
+    return end_heaps_context(gpu, [&] { return original(device); });
+  }
+  free_allocations_of(primary);
+  return original(device);
+}
+
+CUresult create_context(const Original& original, Word a, Word b, Word c, Word d, Word e) {
+  const CUresult result = with_room([&] { return original(a, b, c, d, e); });
+  if (result == CUDA_SUCCESS) Gpu::of(current_context());
+  return result;
+}
+
+CUresult destroy_context(const Original& original, CUcontext context) {
+  const std::lock_guard guard(context_changes);
+  Gpu* gpu = Gpu::of(context);
+  if (gpu == nullptr || context == active_primary(gpu->driver.contexts().device())) {
+    return original(context);
+  }
+  if (gpu->driver.contexts().is_primary(context)) {
+    return end_heaps_context(*gpu, [&] { return original(context); });
+  }
+  free_allocations_of(context);
+  return original(context);
+}
+
+CUresult enable_peer_access(const Original& original, CUcontext owner, unsigned flags) {
+  const CUresult result = original(owner, flags);
+  const Gpu* reader = result == CUDA_SUCCESS ? Gpu::of(current_context()) : nullptr;
+  Gpu* gpu = reader != nullptr ? Gpu::of(owner) : nullptr;
+  if (gpu != nullptr && gpu != reader) gpu->peers |= std::uint64_t{1} << reader->driver.device();
+  return result;
+}
+
+}  // namespace gpuheap::shim

@@ -1,0 +1,121 @@
+// The way from a symbol of the driver's to its handler.
+
+#include "frontends/shim/hooks.hpp"
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/run_folder.hpp"
+#include "base/text.hpp"
+#include "driver/cuda/api.hpp"
+#include "frontends/shim/gpu.hpp"
+#include "frontends/shim/hooked_calls.hpp"
+#include "gpuheap/detail/shim.h"
+
+namespace gpuheap::shim {
+namespace {
+
+enum Call : std::uint8_t {
+#define GPUHEAP_NUMBER(name, handler) k_##name,
+  GPUHEAP_HOOKED_CALLS(GPUHEAP_NUMBER) kCallCount
+};
+
+constinit std::array<Original, kCallCount> originals;
+thread_local bool bypassed = false;
+
+template <Call kCall, auto kHandler>
+struct Hook;
+
+template <Call kCall, class... Arguments, CUresult (*kHandler)(const Original&, Arguments...)>
+struct Hook<kCall, kHandler> {
+  static CUresult enter(Arguments... arguments) {
+    const Original& original = originals[kCall];
+    // CUDA refuses every call there, and the shim's locks may have stayed with the parent.
+    if (forked_after_cuda.load(std::memory_order_relaxed)) return original(arguments...);
+    const ForeignCall scope;
+    try {
+      return kHandler(original, arguments...);
+    } catch (const OutOfMemory&) {
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    } catch (const std::exception& error) {
+      tell_user(std::string("A call to CUDA failed in gpuheap. ") + error.what());
+      return CUDA_ERROR_UNKNOWN;
+    }
+  }
+};
+
+void* hook_of(Call call) {
+  switch (call) {
+#define GPUHEAP_CASE(name, handler) \
+  case k_##name:                    \
+    return reinterpret_cast<void*>(&Hook<k_##name, handler>::enter);
+    GPUHEAP_HOOKED_CALLS(GPUHEAP_CASE)
+    default:
+      return nullptr;
+  }
+}
+
+constexpr std::array<std::string_view, kCallCount> kNames{
+#define GPUHEAP_NAME(name, handler) #name,
+    GPUHEAP_HOOKED_CALLS(GPUHEAP_NAME)};
+
+// The driver has chosen a version of the call. Its address says which, so no table of versions is
+// needed. Two names can share an address, so the name that was asked for must match as well.
+CUresult replace_with_hook(CUresult result, const char* asked, void** function) {
+  if (result != CUDA_SUCCESS || *function == nullptr) return result;
+  for (std::size_t call = 0; call < kCallCount; ++call) {
+    if (originals[call].function != *function || !kNames[call].starts_with(asked)) continue;
+    *function = hook_of(static_cast<Call>(call));
+    break;
+  }
+  return result;
+}
+
+// A run inside another run inherits the shim, though it may have been told to change nothing.
+bool is_switched_off() {
+  const char* driver = std::getenv("GPUHEAP_DRIVER");
+  const char* observing = std::getenv("GPUHEAP_OBSERVE");
+  return (driver != nullptr && normalised(driver) == "host") ||
+         (observing != nullptr && *observing != '\0');
+}
+
+}  // namespace
+
+bool set_bypassed(bool now) { return std::exchange(bypassed, now); }
+bool is_bypassed() { return bypassed; }
+
+CUresult get_proc_address(const Original& original, const char* name, void** function, int version,
+                          cuuint64_t flags) {
+  return replace_with_hook(original(name, function, version, flags), name, function);
+}
+
+CUresult get_proc_address_v2(const Original& original, const char* name, void** function,
+                             int version, cuuint64_t flags, Word status) {
+  return replace_with_hook(original(name, function, version, flags, status), name, function);
+}
+
+}  // namespace gpuheap::shim
+
+using namespace gpuheap;        // NOLINT(google-build-using-namespace)
+using namespace gpuheap::shim;  // NOLINT(google-build-using-namespace)
+
+void* gpuheapShimHook(const char* name, void* original) {
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end() || is_switched_off()) return original;
+  const auto call = static_cast<Call>(found - kNames.begin());
+  originals[call] = {original, found->ends_with("_ptsz")};
+  note_behind_shim();
+  return hook_of(call);
+}
+
+int InitializeInjection() {
+  if (is_behind_shim() || is_switched_off()) return 1;
+  ignoring_errors([] {
+    run_folder::add_note(std::string(program_invocation_short_name) +
+                         " loaded CUDA's driver by a path of its own, or changed LD_LIBRARY_PATH. "
+                         "What it took with cudaMalloc was not on the heap, and is not counted.");
+  });
+  return 1;
+}

@@ -1,0 +1,100 @@
+#pragma once
+
+// The handlers of the driver's calls. Each takes the driver's own function, and then the call's
+// arguments. Whatever a handler cannot do as the driver would, it leaves to that function.
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "driver/streams.hpp"
+
+namespace gpuheap::shim {
+
+struct Original {
+  void* function = nullptr;
+  bool per_thread = false;  // Whether stream 0 means the calling thread's own stream.
+
+  template <class... Arguments>
+  CUresult operator()(Arguments... arguments) const {
+    return reinterpret_cast<CUresult (*)(Arguments...)>(function)(arguments...);
+  }
+  [[nodiscard]] StreamHandle resolve(CUstream stream) const {
+    return resolve_default(reinterpret_cast<StreamHandle>(stream), per_thread);
+  }
+};
+
+// An argument that a handler only passes on. Up to six integers and pointers travel in registers,
+// so one handler with words to spare serves calls of several signatures.
+using Word = std::uintptr_t;
+
+// While this is set, the calling thread allocates from the driver and is told the driver's figures.
+// It is for an allocator whose memory the heap already counts. Returns the previous setting.
+bool set_bypassed(bool bypassed);
+bool is_bypassed();
+
+// hooks.cpp
+CUresult get_proc_address(const Original&, const char*, void**, int, cuuint64_t);
+CUresult get_proc_address_v2(const Original&, const char*, void**, int, cuuint64_t, Word);
+
+// plain.cpp
+CUresult allocate(const Original&, CUdeviceptr*, std::size_t);
+CUresult allocate_pitched(const Original&, CUdeviceptr*, std::size_t*, std::size_t, std::size_t,
+                          unsigned);
+CUresult free(const Original&, CUdeviceptr);
+
+// room.cpp
+CUresult get_info(const Original&, std::size_t*, std::size_t*);
+CUresult retry_with_room(const Original&, Word, Word, Word);
+CUresult synchronize(const Original&, Word);
+
+// stream_ordered.cpp
+CUresult allocate_async(const Original&, CUdeviceptr*, std::size_t, CUstream);
+CUresult allocate_from_pool(const Original&, CUdeviceptr*, std::size_t, CUmemoryPool, CUstream);
+CUresult free_async(const Original&, CUdeviceptr, CUstream);
+
+// pools.cpp
+CUresult create_pool(const Original&, CUmemoryPool*, const CUmemPoolProps*);
+CUresult destroy_pool(const Original&, CUmemoryPool);
+CUresult get_pool_attribute(const Original&, CUmemoryPool, CUmemPool_attribute, void*);
+CUresult set_pool_attribute(const Original&, CUmemoryPool, CUmemPool_attribute, void*);
+CUresult trim_pool(const Original&, CUmemoryPool, std::size_t);
+
+// physical.cpp
+using Physical = CUmemGenericAllocationHandle;
+CUresult create_physical(const Original&, Physical*, std::size_t, const CUmemAllocationProp*, Word);
+CUresult release_physical(const Original&, Physical);
+CUresult retain_physical(const Original&, Physical*, void*);
+CUresult map_physical(const Original&, CUdeviceptr, std::size_t, std::size_t, Physical, Word);
+CUresult unmap_physical(const Original&, CUdeviceptr, std::size_t);
+
+// pinned.cpp
+CUresult allocate_pinned(const Original&, void**, std::size_t, Word);
+CUresult free_pinned(const Original&, void*);
+
+// attributes.cpp
+CUresult get_address_range(const Original&, CUdeviceptr*, std::size_t*, CUdeviceptr);
+CUresult get_attribute(const Original&, void*, CUpointer_attribute, CUdeviceptr);
+CUresult get_attributes(const Original&, unsigned, CUpointer_attribute*, void**, CUdeviceptr);
+CUresult set_attribute(const Original&, const void*, CUpointer_attribute, CUdeviceptr);
+
+// ipc.cpp
+CUresult get_ipc_handle(const Original&, CUipcMemHandle*, CUdeviceptr);
+CUresult open_ipc_handle(const Original&, CUdeviceptr*, CUipcMemHandle, unsigned);
+CUresult close_ipc_handle(const Original&, CUdeviceptr);
+
+// captures.cpp
+CUresult begin_capture(const Original&, CUstream, Word, Word, Word, Word, Word);
+CUresult end_capture(const Original&, CUstream, CUgraph*);
+CUresult destroy_stream(const Original&, CUstream);
+CUresult set_node(const Original&, Word, Word, Word, Word, Word, Word);
+
+// contexts.cpp
+CUresult retain_primary(const Original&, CUcontext*, CUdevice);
+CUresult release_primary(const Original&, CUdevice);
+CUresult reset_primary(const Original&, CUdevice);
+CUresult create_context(const Original&, Word, Word, Word, Word, Word);
+CUresult destroy_context(const Original&, CUcontext);
+CUresult enable_peer_access(const Original&, CUcontext, unsigned);
+
+}  // namespace gpuheap::shim

@@ -1,0 +1,93 @@
+#include "frontends/shim/idle_memory.hpp"
+
+#include <csignal>
+#include <thread>
+
+#include "frontends/shim/contexts.hpp"
+#include "frontends/shim/gpu.hpp"
+#include "heap/locked_heap.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+std::atomic<bool> exiting{false};
+std::atomic<int> watched_devices{0};
+
+}  // namespace
+
+void IdleMemory::taken(std::size_t nbytes) {
+  const std::lock_guard guard(mutex_);
+  bytes_ -= std::min(bytes_, nbytes);
+  unused_bytes_ = std::min(unused_bytes_, bytes_);
+}
+
+void IdleMemory::freed(std::size_t nbytes) {
+  const std::lock_guard guard(mutex_);
+  bytes_ += nbytes;
+  if (bytes_ < kGranule || is_watched_) return;
+  std::thread([this] { release_when_unused(); }).detach();
+  is_watched_ = true;
+  ++watched_devices;
+}
+
+void IdleMemory::release_if_crowding() {
+  constexpr std::size_t kFreeForEachIdleByte = 4;
+  std::unique_lock lock(mutex_);
+  if (bytes_ < kGranule) return;
+  const std::size_t held = gpu_.heap().stats().held_bytes;
+  if (std::exchange(held_when_asked_, held) != held) {
+    device_free_ = gpu_.driver.memory().free_bytes();
+  }
+  if (bytes_ <= device_free_ / kFreeForEachIdleByte) return;
+  lock.unlock();
+  release();
+}
+
+void IdleMemory::release() {
+  LockedHeap heap(gpu_.heap());
+  heap.catch_up(nullptr, Timeline::Reach::Device);
+  Pool& pool = heap.memory().pool;
+  pool.release_idle(heap.unlocker(), Pool::LibraryCaches::Keep);
+  const std::size_t still_in_use = pool.idle_bytes_of(Library::Buffers) - pool.caches().device().free_bytes;
+  heap.unlock();
+  const std::lock_guard guard(mutex_);
+  bytes_ = std::min(bytes_, still_in_use);
+  unused_bytes_ = 0;
+}
+
+void IdleMemory::release_when_unused() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Signals are for the program's own threads.
+  for (bool more = true; more;) {
+    std::this_thread::sleep_for(kPeriod);
+    const std::lock_guard context_stays(context_changes);
+    if (exiting) return;
+    std::unique_lock lock(mutex_);
+    if (unused_bytes_ >= kGranule) {
+      lock.unlock();
+      // Without a context, releasing would make one. And freeing a segment waits for the device.
+      const bool can_release = gpu_.driver.contexts().has_primary() && gpu_.heap().stitching();
+      if (can_release) ignoring_errors([&] { release(); });
+      lock.lock();
+      if (!can_release) bytes_ = 0;
+    }
+    unused_bytes_ = bytes_;
+    held_when_asked_ = 0;  // Other processes take memory too.
+    more = is_watched_ = bytes_ >= kGranule;
+  }
+  --watched_devices;
+}
+
+void IdleMemory::stop_at_exit() {
+  std::atexit([] {
+    exiting = true;
+    if (!forked_after_cuda) const std::lock_guard last_release_is_over(context_changes);
+  });
+}
+
+bool IdleMemory::exists_anywhere() { return watched_devices > 0; }
+
+bool IdleMemory::process_is_exiting() { return exiting; }
+
+}  // namespace gpuheap::shim

@@ -1,0 +1,95 @@
+// cudaMalloc, cudaMallocPitch and cudaFree.
+
+#include "frontends/shim/allocations.hpp"
+#include "frontends/shim/captures.hpp"
+#include "frontends/shim/contexts.hpp"
+#include "frontends/shim/hooks.hpp"
+#include "frontends/shim/room.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+// Whether the call may be made during a capture depends on modes that only the driver knows.
+bool is_any_capture_open(Gpu& gpu) {
+  return gpu.driver.captures().following() && gpu.driver.captures().any_open();
+}
+
+CUresult allocate_plain(CUdeviceptr* address, std::size_t nbytes,
+                        const std::function<CUresult()>& in_driver) {
+  CUcontext context = current_context();
+  Gpu* gpu = Gpu::of(context);
+  if (gpu == nullptr || address == nullptr || nbytes == 0 || nbytes > kUnlimited || is_bypassed()) {
+    return in_driver();
+  }
+  const Allocation allocation{.gpu = gpu, .nbytes = nbytes, .context = context};
+  const bool serves = !is_any_capture_open(*gpu) && takes_work_now(kLegacyStream) &&
+                      gpu->serves_current_context();
+  if (serves && allocate_on_heap(address, allocation, kAnyStream)) return CUDA_SUCCESS;
+  return allocate_in_driver(address, allocation, in_driver);
+}
+
+// During a capture the driver's free fails or waits, by the capture's mode, and in a way that no
+// other call does. So the driver is given a block of its own to free.
+CUresult imitate_free(const Original& original) {
+  CUdeviceptr stand_in = 0;
+  if (const CudaScope relaxed(current_context()); cuda().cuMemAlloc(&stand_in, 1) != CUDA_SUCCESS) {
+    return CUDA_SUCCESS;
+  }
+  const CUresult result = original(stand_in);
+  const CudaScope relaxed(current_context());
+  if (result != CUDA_SUCCESS) original(stand_in);
+  return result;
+}
+
+}  // namespace
+
+CUresult allocate(const Original& original, CUdeviceptr* address, std::size_t nbytes) {
+  return allocate_plain(address, nbytes, [&] { return original(address, nbytes); });
+}
+
+CUresult allocate_pitched(const Original& original, CUdeviceptr* address, std::size_t* pitch,
+                          std::size_t width, std::size_t height, unsigned element_size) {
+  constexpr std::size_t kPitchUnit = 512;
+  constexpr std::size_t kLongestSide = 1 << 30;
+  const auto in_driver = [&] { return original(address, pitch, width, height, element_size); };
+  const bool is_ordinary = pitch != nullptr && width <= kLongestSide && height <= kLongestSide &&
+                           (element_size == 4 || element_size == 8 || element_size == 16);
+  if (!is_ordinary) return with_room(in_driver);
+  *pitch = round_up(width, kPitchUnit);
+  return allocate_plain(address, *pitch * height, in_driver);
+}
+
+CUresult free(const Original& original, CUdeviceptr address) {
+  const auto in_driver = [&] { return original(address); };
+  std::optional<Allocation> allocation = take_allocation(address);
+  if (!allocation) return free_unknown(address, in_driver);
+  if (!allocation->on_heap) return free_in_driver(address, *std::move(allocation), in_driver);
+
+  Gpu& gpu = *allocation->gpu;
+  CUresult result = CUDA_SUCCESS;
+  if (allocation->pool != nullptr) {
+    // The driver does not wait for a block of a pool: the program vouches that nothing uses it.
+    gpu.heap().try_free(address);
+    allocation->pool->freed(allocation->nbytes);
+    return result;
+  }
+  const bool waited = gpu.driver.captures().unless_open([&] {
+    result = free_and_wait(gpu, address);
+    return true;
+  });
+  if (!waited) {
+    result = imitate_free(original);
+    if (result != CUDA_SUCCESS) {
+      remember_allocation(address, *std::move(allocation));
+      return result;
+    }
+    gpu.heap().try_free(address);
+  }
+  ignoring_errors([&] {
+    gpu.idle.freed(allocation->nbytes);
+    if (waited) gpu.idle.release_if_crowding();
+  });
+  return result;
+}
+
+}  // namespace gpuheap::shim

@@ -1,0 +1,88 @@
+// Memory that lies idle in a heap is room: it is reported as free, and given up when it is needed.
+
+#include "frontends/shim/room.hpp"
+
+#include <filesystem>
+#include <thread>
+
+#include "base/process_label.hpp"
+#include "frontends/shim/gpu.hpp"
+#include "frontends/shim/hooks.hpp"
+#include "heap/inspecting.hpp"
+#include "heap/locked_heap.hpp"
+#include "heap/reclaiming.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+bool job_has_other_heaps() {
+  const char* folder = std::getenv("GPUHEAP_RUN_DIRECTORY");
+  std::error_code unreadable;
+  const std::filesystem::directory_iterator files(folder != nullptr ? folder : "", unreadable);
+  return std::ranges::any_of(files, [own = "heap-" + process_label() + "-"](const auto& file) {
+    const std::string name = file.path().filename();
+    return name.starts_with("heap-") && !name.starts_with(own);
+  });
+}
+
+}  // namespace
+
+CUresult with_room(const std::function<CUresult()>& call) {
+  CUresult result = call();
+  // Trimming waits for the device, which the call itself would not have done, so it comes second.
+  for (const bool may_wait : {false, true}) {
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) break;
+    for (Gpu* gpu : Gpu::all()) {
+      if (gpu->heap_if_used() == nullptr || !gpu->driver.contexts().has_primary()) continue;
+      ignoring_errors([&] { may_wait ? trim(gpu->heap()) : gpu->idle.release(); });
+    }
+    result = call();
+  }
+  return result;
+}
+
+bool wait_for_other_processes() {
+  using Clock = std::chrono::steady_clock;
+  // A search for the largest size that fits fails many times in a row.
+  constexpr std::chrono::seconds kBetweenWaits{20};
+  static constinit std::atomic<Clock::time_point> next_wait{Clock::time_point::min()};
+  if (Clock::now() < next_wait.load() || !job_has_other_heaps()) return false;
+  std::this_thread::sleep_for(3 * IdleMemory::kPeriod);
+  next_wait = Clock::now() + kBetweenWaits;
+  return true;
+}
+
+CUresult retry_with_room(const Original& original, Word a, Word b, Word c) {
+  return with_room([&] { return original(a, b, c); });
+}
+
+// The driver's pools give memory back at these calls.
+CUresult synchronize(const Original& original, Word what) {
+  const CUresult result = original(what);
+  if (result != CUDA_SUCCESS || !IdleMemory::exists_anywhere()) return result;
+  Gpu* gpu = Gpu::of(current_context());
+  // Freeing a segment would wait for the whole device, which this call need not have done.
+  if (gpu != nullptr && gpu->heap_if_used() != nullptr && gpu->heap().stitching()) {
+    ignoring_errors([&] { gpu->idle.release_if_crowding(); });
+  }
+  return result;
+}
+
+// What PyTorch and CuPy have cached does not count as free here, as it does not without gpuheap.
+// They report it themselves, and programs add the two figures.
+CUresult get_info(const Original& original, std::size_t* free, std::size_t* total) {
+  const CUresult result = original(free, total);
+  Gpu* gpu = result == CUDA_SUCCESS && !is_bypassed() ? Gpu::of(current_context()) : nullptr;
+  if (gpu == nullptr) return result;
+  const std::size_t idle = usage(gpu->heap()).idle_bytes;
+  LockedHeap heap(gpu->heap());
+  const HeapMemory& memory = heap.memory();
+  if (total != nullptr) *total = std::min(*total, memory.ledger.limit());
+  if (free != nullptr) {
+    *free = std::min(*free, memory.ledger.room_under_limits(kUnlimited)) +
+            std::min(idle, memory.pool.idle_bytes_of(Library::Buffers));
+  }
+  return result;
+}
+
+}  // namespace gpuheap::shim

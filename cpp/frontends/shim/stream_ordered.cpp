@@ -1,0 +1,89 @@
+// cudaMallocAsync and cudaFreeAsync.
+
+#include "frontends/shim/allocations.hpp"
+#include "frontends/shim/captures.hpp"
+#include "frontends/shim/hooks.hpp"
+
+namespace gpuheap::shim {
+namespace {
+
+CUcontext context_of(StreamHandle stream) {
+  CUcontext context = nullptr;
+  return cuda().cuStreamGetCtx(native(stream), &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+// An allocation on a stream that is being captured becomes a node, whose memory is the graph's.
+bool is_for_driver(const CUdeviceptr* address, std::size_t nbytes, StreamHandle stream) {
+  return address == nullptr || nbytes == 0 || nbytes > kUnlimited || is_bypassed() ||
+         !takes_work_now(stream);
+}
+
+CUresult allocate_ordered(CUdeviceptr* address, std::size_t nbytes, CUmemoryPool handle,
+                          StreamHandle stream, const std::function<CUresult()>& in_driver) {
+  const std::shared_ptr<DriverPool> pool = find_pool(handle);
+  if (pool == nullptr) return in_driver();
+  Gpu& gpu = pool->gpu;
+  const Allocation allocation{.gpu = &gpu, .nbytes = nbytes, .pool = pool};
+  const bool serves = pool->is_plain && gpu.serves_current_context() &&
+                      gpu.driver.contexts().is_primary(context_of(stream));
+  if (!serves || !allocate_on_heap(address, allocation, {stream})) {
+    return allocate_in_driver(address, allocation, in_driver);
+  }
+  pool->allocated(nbytes);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+CUresult allocate_async(const Original& original, CUdeviceptr* address, std::size_t nbytes,
+                        CUstream stream) {
+  const auto in_driver = [&] { return original(address, nbytes, stream); };
+  const StreamHandle handle = original.resolve(stream);
+  Gpu* gpu = is_for_driver(address, nbytes, handle) ? nullptr : Gpu::of(context_of(handle));
+  CUmemoryPool pool = nullptr;
+  if (gpu == nullptr ||
+      cuda().cuDeviceGetMemPool(&pool, gpu->driver.contexts().device()) != CUDA_SUCCESS) {
+    return in_driver();
+  }
+  return allocate_ordered(address, nbytes, pool, handle, in_driver);
+}
+
+CUresult allocate_from_pool(const Original& original, CUdeviceptr* address, std::size_t nbytes,
+                            CUmemoryPool pool, CUstream stream) {
+  const auto in_driver = [&] { return original(address, nbytes, pool, stream); };
+  const StreamHandle handle = original.resolve(stream);
+  if (is_for_driver(address, nbytes, handle) || Gpu::of(context_of(handle)) == nullptr) {
+    return in_driver();
+  }
+  return allocate_ordered(address, nbytes, pool, handle, in_driver);
+}
+
+CUresult free_async(const Original& original, CUdeviceptr address, CUstream stream) {
+  const auto in_driver = [&] { return original(address, stream); };
+  const StreamHandle handle = original.resolve(stream);
+  if (!takes_work_now(handle)) {
+    // The driver refuses it, as it refuses to capture the free of any block but a graph's own.
+    return in_driver();
+  }
+  std::optional<Allocation> allocation = take_allocation(address);
+  if (!allocation) return free_unknown(address, in_driver);
+  if (!allocation->on_heap) return free_in_driver(address, *std::move(allocation), in_driver);
+
+  Gpu& gpu = *allocation->gpu;
+  CUcontext context = context_of(handle);
+  Gpu* user = Gpu::of(context);
+  if (user != nullptr && user->driver.contexts().is_primary(context)) {
+    gpu.heap().used_on(address, {.handle = handle, .driver = user != &gpu ? &user->driver : nullptr});
+  } else {
+    cuda().cuStreamSynchronize(native(handle));  // The heap's fences do not reach that context.
+  }
+  gpu.heap().try_free(address);
+  if (allocation->pool != nullptr) {
+    allocation->pool->freed(allocation->nbytes);
+  } else {
+    gpu.idle.freed(allocation->nbytes);
+  }
+  return CUDA_SUCCESS;
+}
+
+}  // namespace gpuheap::shim
