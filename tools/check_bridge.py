@@ -116,7 +116,7 @@ def main(root: Path, releases: list[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
     CACHE.mkdir(parents=True, exist_ok=True)
-    os.environ[build.CACHE_VARIABLE] = str(CACHE / "bridges")
+    os.environ["GPUHEAP_CACHE"] = str(CACHE / "bridges")
     shutil.copy(TESTS / "run.sh", portable)
     (simulated / CORE.name).symlink_to(CORE)
     two_devices = {"SIMULATED_DEVICES": "2", "SIMULATED_PEERS": "2"}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -18,6 +19,18 @@ inline ucred peer_of(int connection) {
   socklen_t size = sizeof peer;
   return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer : kNobody;
 }
+
+// A Unix socket's name, as `bind` and `connect` take it.
+struct SocketName {
+  explicit SocketName(const std::string& name)
+      : size(offsetof(sockaddr_un, sun_path) +
+             name.copy(address.sun_path, sizeof address.sun_path)) {}
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address{AF_UNIX};
+  socklen_t size;
+};
 
 // Returns what `sendmsg` does.
 inline int send_with_files(int connection, std::string bytes, std::span<const int> files) {

@@ -12,7 +12,8 @@ Location locate(Heap& heap, Address any_address) {
   if (memory == nullptr) return {};
   if (const auto* block = memory->pool.find_around(any_address)) {
     const bool usable = block->live() && any_address >= block->address && !locked.state().retired;
-    return usable ? Location{Block, block->bytes(), block->library, block->serial} : Location{Unused};
+    return usable ? Location{Block, block->bytes(), block->library, block->serial}
+                  : Location{Unused};
   }
   const PageStore& pages = memory->pages;
   const Span byte{any_address, any_address + 1};

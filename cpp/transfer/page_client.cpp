@@ -57,7 +57,8 @@ void PageClient::ask(PageServer::Request request, Reply& reply) {
   if (size <= 0) throw_no_answer();
   if (const cmsghdr* header = CMSG_FIRSTHDR(&message)) {
     reply.descriptors.resize((header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
-    std::memcpy(reply.descriptors.data(), CMSG_DATA(header), reply.descriptors.size() * sizeof(int));
+    std::memcpy(reply.descriptors.data(), CMSG_DATA(header),
+                reply.descriptors.size() * sizeof(int));
   }
   reply.size = std::max<std::size_t>(size, sizeof reply.words[0]);
   if (reply.words[0] == 0) throw Error("The process that shared it refused. " + reply.rest());

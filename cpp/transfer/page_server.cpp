@@ -1,12 +1,14 @@
 #include "transfer/page_server.hpp"
 
 #include <pthread.h>
+#include <sys/random.h>
 
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <system_error>
 #include <thread>
 
 #include "base/error.hpp"
@@ -17,28 +19,27 @@
 namespace gpuheap {
 namespace {
 
-// A large block has more pages than a process may have open descriptors.
-constexpr std::size_t kPagesAMessage = 64;
-constexpr std::size_t kSecretLength = 32;
-
+std::mutex starting;
 PageServer* running = nullptr;  // Never destroyed, since its thread never ends.
 
+std::string in_hex(std::span<const std::uint8_t> bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const std::uint8_t byte : bytes) text += {kDigits[byte >> 4U], kDigits[byte & 15U]};
+  return text;
+}
+
 // It takes the same time wherever the two differ.
-bool is_secret(const std::array<char, kSecretLength>& given, const std::string& secret) {
+bool is_secret(std::span<const char> given, const std::string& secret) {
   int differences = 0;
-  for (std::size_t i = 0; i < kSecretLength; ++i) differences |= given[i] ^ secret.at(i);
+  for (std::size_t i = 0; i < given.size(); ++i) differences |= given[i] ^ secret.at(i);
   return differences == 0;
 }
 
 }  // namespace
 
-struct PageServer::Request {
-  std::array<char, kSecretLength> secret;
-  std::uint64_t heap_key;
-  Address address;
-  std::uint64_t first;   // The reply lists the block's pages from this one on.
-  std::uint64_t wanted;  // A bit for each of those whose descriptor is to come with it.
-};
+std::string PageServer::Identity::socket_name() const { return '\0' + ("gpuheap-" + in_hex(name)); }
+std::string PageServer::Identity::secret_text() const { return in_hex(secret); }
 
 // On the wire it is the block's number of pages, and then the serial, size and offset of each one
 // that is listed. A refusal is a zero and then its text.
@@ -56,28 +57,52 @@ struct PageServer::Reply {
   std::vector<int> descriptors;
 };
 
-PageServer::PageServer(int listener, std::string secret)
-    : secret_(std::move(secret)), sockets_{{listener, POLLIN, 0}} {}
+PageServer::PageServer() {
+  const int listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  const bool is_random = getrandom(&identity_, sizeof identity_, 0) == sizeof identity_;
+  const SocketName name(identity_.socket_name());
+  if (!is_random || bind(listener, name.get(), name.size) != 0 ||
+      listen(listener, SOMAXCONN) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    close(listener);
+    throw Error("No socket can be made for sharing GPU memory: " + cause + ".");
+  }
+  sockets_.push_back({listener, POLLIN, 0});
+}
 
-PageServer& PageServer::start(int listener, std::string secret) {
-  // A child that kept the sockets open would leave receivers waiting once this process is gone.
+PageServer& PageServer::get() {
   static constinit std::atomic_flag handles_forks;
   if (!handles_forks.test_and_set()) {
-    runtime().forks().add({[] {
-                             if (running != nullptr) running->mutex_.lock();
-                           },
-                           [] {
-                             if (running != nullptr) running->mutex_.unlock();
-                           },
-                           [] {
-                             if (running == nullptr) return;
-                             for (const pollfd& socket : running->sockets_) close(socket.fd);
-                             running = nullptr;
-                           }});
+    const auto before = [] {
+      starting.lock();
+      if (running != nullptr) running->mutex_.lock();
+    };
+    const auto in_parent = [] {
+      if (running != nullptr) running->mutex_.unlock();
+      starting.unlock();
+    };
+    // A child that kept the sockets open would leave receivers waiting once this process is gone.
+    const auto in_child = [] {
+      if (const PageServer* parents = std::exchange(running, nullptr)) {
+        for (const pollfd& socket : parents->sockets_) close(socket.fd);
+      }
+      starting.unlock();
+    };
+    runtime().forks().add({before, in_parent, in_child});
   }
-  auto* server = running = new PageServer(listener, std::move(secret));
-  std::thread([server] { server->serve(); }).detach();
-  return *server;
+  const std::lock_guard guard(starting);
+  if (running == nullptr) {
+    running = new PageServer;
+    std::thread([server = running] { server->serve(); }).detach();
+  }
+  return *running;
+}
+
+std::uint64_t PageServer::add_bytes(const std::string& bytes) {
+  const std::lock_guard guard(mutex_);
+  const std::uint64_t key = std::ranges::find(bytes_, bytes) - bytes_.begin();
+  if (key == bytes_.size()) bytes_.push_back(bytes);
+  return key;
 }
 
 void PageServer::add(std::uint64_t key, const std::shared_ptr<Heap>& heap) {
@@ -133,7 +158,14 @@ bool PageServer::answer(int connection) {
 }
 
 void PageServer::look_up(const Request& request, pid_t receiver, Reply& reply) {
-  if (!is_secret(request.secret, secret_)) throw Error("The ticket is not one of its own.");
+  if (!is_secret(request.secret, identity_.secret_text())) {
+    throw Error("The ticket is not one of its own.");
+  }
+  if (request.heap_key == 0) {
+    reply.append(1);
+    reply.bytes += bytes_.at(request.address);
+    return;
+  }
   const auto found = heaps_.find(request.heap_key);
   const std::shared_ptr<Heap> heap = found == heaps_.end() ? nullptr : found->second.lock();
   if (heap == nullptr) throw Error("The heap of the block is gone.");

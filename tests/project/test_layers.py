@@ -33,7 +33,9 @@ def test_no_layer_includes_a_later_one():
 
 
 def test_only_the_driver_the_checker_and_the_shim_know_cuda():
-    assert includers_outside(["driver", "check", "frontends/shim"], r"cuda\.h|driver/cuda[_/].*") == []
+    assert (
+        includers_outside(["driver", "check", "frontends/shim"], r"cuda\.h|driver/cuda[_/].*") == []
+    )
 
 
 def test_only_the_bindings_know_python():

@@ -16,7 +16,7 @@ namespace gpuheap {
 #define GPUHEAP_CUDA_REQUIRED(X)       \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
-  X(cuCtxGetFlags) \
+  X(cuCtxGetFlags)                     \
   X(cuCtxPopCurrent)                   \
   X(cuCtxPushCurrent)                  \
   X(cuCtxSynchronize)                  \
@@ -25,7 +25,7 @@ namespace gpuheap {
   X(cuDeviceGetAttribute)              \
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetDefaultMemPool)         \
-  X(cuDeviceGetMemPool) \
+  X(cuDeviceGetMemPool)                \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetPCIBusId)               \
   X(cuDevicePrimaryCtxGetState)        \
@@ -49,7 +49,7 @@ namespace gpuheap {
   X(cuMemExportToShareableHandle)      \
   X(cuMemFree)                         \
   X(cuMemFreeHost)                     \
-  X(cuMemGetAddressRange) \
+  X(cuMemGetAddressRange)              \
   X(cuMemGetAllocationGranularity)     \
   X(cuMemGetInfo)                      \
   X(cuMemHostAlloc)                    \
@@ -71,7 +71,7 @@ namespace gpuheap {
   X(cuPointerGetAttributes)            \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \
-  X(cuStreamGetCtx) \
+  X(cuStreamGetCtx)                    \
   X(cuStreamGetId)                     \
   X(cuStreamIsCapturing)               \
   X(cuStreamQuery)                     \
@@ -83,7 +83,7 @@ namespace gpuheap {
 // Null where the driver lacks them.
 #define GPUHEAP_CUDA_OPTIONAL(X) \
   X(cuCtxRecordEvent)            \
-  X(cuCtxSetFlags) \
+  X(cuCtxSetFlags)               \
   X(cuMemCreate)                 \
   X(cuStreamGetGreenCtx)
 

@@ -32,7 +32,8 @@ void CudaContexts::adopt(CUcontext own) {
 void CudaContexts::let_go() {
   const std::lock_guard guard(changing_);
   const bool was_adopted = std::exchange(is_adopted_, false);
-  if (primary_.exchange(nullptr) != nullptr && !was_adopted) api_.cuDevicePrimaryCtxRelease(handle_);
+  if (primary_.exchange(nullptr) != nullptr && !was_adopted)
+    api_.cuDevicePrimaryCtxRelease(handle_);
 }
 
 bool CudaContexts::is_primary_in_use() const {

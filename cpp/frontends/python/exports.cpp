@@ -60,12 +60,12 @@ void bind_exports(nb::module_& module) {
       .def("lend_to", &lend_to, "stream"_a.none())
       .def("lend_to_any_stream", &lend_to_any_stream)
       .def("as_tensor", &as_tensor);
-  nb::class_<PageServer>(module, "PageServer")
-      .def_static("start", &PageServer::start, nb::rv_policy::reference)
-      .def("add", [](PageServer& self, std::uint64_t key, const HeapHandle& heap) {
-        const Waiting waiting;  // For an answer that is under way.
-        self.add(key, heap.heap);
-      });
+  module.def("serve_pages_of", [](const HeapHandle& heap) {
+    const Waiting waiting;  // For an answer that is under way.
+    PageServer& server = PageServer::get();
+    server.add(address_of(heap.heap.get()), heap.heap);
+    return std::vector{server.identity().socket_name(), server.identity().secret_text()};
+  });
 }
 
 }  // namespace gpuheap::bindings

@@ -91,7 +91,8 @@ CUresult begin_capture(const Original& original, CUstream stream, Word a, Word b
     return result;
   }
   // If this fails, the graph counts as alive for good.
-  if (capture.graph_is_followed) ignoring_errors([&] { follow_graph(handle, capture.declarations); });
+  if (capture.graph_is_followed)
+    ignoring_errors([&] { follow_graph(handle, capture.declarations); });
   if (const auto abandoned = take_capture(handle)) finish(abandoned.mapped());
   const std::lock_guard guard(mutex);
   open_captures.emplace(origin_of(handle), std::move(capture));

@@ -30,7 +30,8 @@ class Gpu {
   CudaDriver& driver;
   IdleMemory idle{*this};
   std::atomic<int> references{0};  // To the primary context, as far as the shim has seen them.
-  std::atomic<std::uint64_t> peers{0};  // A bit for each device that has enabled access to this one.
+  std::atomic<std::uint64_t> peers{
+      0};  // A bit for each device that has enabled access to this one.
 
  private:
   explicit Gpu(int device);

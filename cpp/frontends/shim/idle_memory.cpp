@@ -48,7 +48,8 @@ void IdleMemory::release() {
   heap.catch_up(nullptr, Timeline::Reach::Device);
   Pool& pool = heap.memory().pool;
   pool.release_idle(heap.unlocker(), Pool::LibraryCaches::Keep);
-  const std::size_t still_in_use = pool.idle_bytes_of(Library::Buffers) - pool.caches().device().free_bytes;
+  const std::size_t still_in_use =
+      pool.idle_bytes_of(Library::Buffers) - pool.caches().device().free_bytes;
   heap.unlock();
   const std::lock_guard guard(mutex_);
   bytes_ = std::min(bytes_, still_in_use);

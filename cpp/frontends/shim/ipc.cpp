@@ -91,7 +91,7 @@ CUresult get_ipc_handle(const Original& original, CUipcMemHandle* handle, CUdevi
     ticket.heap = heap->id();
     ticket.offset = pages.offset;
     ticket.pages_digest = digest_of(pages.pages);
-    PageServer::get().add(runtime().shared_heap(*driver));
+    PageServer::get().add(ticket.heap, runtime().shared_heap(*driver));
   } else {
     const Address segment = find_segment(*heap, block).value_or(found.span).begin;
     const CUresult result = original(handle, segment);

@@ -41,7 +41,8 @@ CUresult create_physical(const Original& original, Physical* handle, std::size_t
                          const CUmemAllocationProp* kind, Word flags) {
   const auto create = [&] { return original(handle, nbytes, kind, flags); };
   if (is_bypassed()) return create();
-  const bool is_on_a_device = kind != nullptr && kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+  const bool is_on_a_device = kind != nullptr &&
+                              kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                               kind->location.id >= 0 && kind->location.id < started_gpu_count();
   if (!is_on_a_device) return with_room(create);
   Gpu& gpu = Gpu::of(kind->location.id);

@@ -22,8 +22,8 @@ CUresult allocate_plain(CUdeviceptr* address, std::size_t nbytes,
     return in_driver();
   }
   const Allocation allocation{.gpu = gpu, .nbytes = nbytes, .context = context};
-  const bool serves = !is_any_capture_open(*gpu) && takes_work_now(kLegacyStream) &&
-                      gpu->serves_current_context();
+  const bool serves =
+      !is_any_capture_open(*gpu) && takes_work_now(kLegacyStream) && gpu->serves_current_context();
   if (serves && allocate_on_heap(address, allocation, kAnyStream)) return CUDA_SUCCESS;
   return allocate_in_driver(address, allocation, in_driver);
 }

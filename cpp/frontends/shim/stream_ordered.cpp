@@ -73,7 +73,8 @@ CUresult free_async(const Original& original, CUdeviceptr address, CUstream stre
   CUcontext context = context_of(handle);
   Gpu* user = Gpu::of(context);
   if (user != nullptr && user->driver.contexts().is_primary(context)) {
-    gpu.heap().used_on(address, {.handle = handle, .driver = user != &gpu ? &user->driver : nullptr});
+    gpu.heap().used_on(address,
+                       {.handle = handle, .driver = user != &gpu ? &user->driver : nullptr});
   } else {
     cuda().cuStreamSynchronize(native(handle));  // The heap's fences do not reach that context.
   }

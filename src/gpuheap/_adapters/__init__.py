@@ -3,6 +3,7 @@
 import atexit
 import functools
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from gpuheap._adapters import captures, nccl
 from gpuheap._adapters.import_hook import after_import
-from gpuheap._base import runlog, settings
+from gpuheap._base import drivers, runlog, settings
 from gpuheap.errors import Error, FallbackWarning
 
 
@@ -37,7 +38,7 @@ def install() -> None:
     if current.driver != "host" and not settings.observing():
         captures.hook_libraries()
         if current.stitch:
-            nccl.set_safe_default()
+            os.environ.update(nccl.safe_default())
     failures = []
     chosen = _OBSERVABLE if settings.observing() else GPU_LIBRARIES
     for library in [*chosen, *([_NUMPY] if current.numpy else [])]:
@@ -80,6 +81,8 @@ def warn_at_exit(message: str) -> None:
 def attach(library: Library) -> None:
     """Put an imported library on the heap, or raise with the cause. A second call is harmless."""
     kept = f"{library.name} keeps its own allocator."
+    if library is not _NUMPY and drivers.behind_shim():
+        kept = f"{library.name} keeps its own allocator, which takes its memory from the heap."
     try:
         adapter = importlib.import_module(f"{__name__}.{library.module.replace('.', '_')}")
         adapter.attach()

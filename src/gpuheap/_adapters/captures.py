@@ -23,7 +23,7 @@ from gpuheap.errors import Error
 
 _PER_THREAD_STREAM = 2  # The only default stream that can be captured.
 
-# These begin captures in native code, where no wrapper can reach.
+# These begin captures in native code, where only the shim sees them.
 _CAPTURE_NATIVELY = "jax", "onnxruntime", "tensorflow", "tensorrt", "warp"
 
 # The calls of cuda-bindings that can give a graph's node an address.
@@ -66,7 +66,7 @@ def run_postponed() -> None:
 @functools.cache
 def hook_libraries() -> None:
     for module in _CAPTURE_NATIVELY:
-        once_imported(module, _core.expect_undeclared_captures)
+        once_imported(module, _expect_native_captures)
     for module, hook in _HOOKS.items():
         once_imported(module, functools.partial(_hook_or_warn, module, hook))
 
@@ -84,6 +84,11 @@ def hook_pytorch() -> None:
         _wrap_end(torch.cuda.CUDAGraph, "capture_end")
 
     _hook_or_warn("torch", hook)
+
+
+def _expect_native_captures() -> None:
+    if not drivers.behind_shim():
+        _core.expect_undeclared_captures()
 
 
 def _hook_cupy(cupy: Any) -> None:

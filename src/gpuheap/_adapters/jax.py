@@ -1,4 +1,4 @@
-"""JAX has no hook for an allocator, so this only keeps it from taking most of the GPU."""
+"""JAX has no hook for an allocator, so it is made to ask CUDA, and the shim, for each array."""
 
 import functools
 import os

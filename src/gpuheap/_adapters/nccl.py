@@ -17,10 +17,9 @@ _ALLOCATOR_HOOKS = (
 _OFF = ("", "0", "n", "no", "f", "false")
 
 
-def set_safe_default() -> None:
-    """The default goes into the environment, so that all ranks that this process starts agree."""
-    if not _setting(_GRAPH_REGISTER):
-        os.environ[_GRAPH_REGISTER] = "0"
+def safe_default() -> dict[str, str]:
+    """Return the setting for the environment, where the shim and all ranks read the same."""
+    return {_GRAPH_REGISTER: _setting(_GRAPH_REGISTER) or "0"}
 
 
 def registration_asked_for() -> str | None:

@@ -55,6 +55,11 @@ def cuda_library_loads() -> bool:
     return cuda_version() is not None
 
 
+def behind_shim() -> bool:
+    """Whether cudaMalloc reaches the heap in this process."""
+    return cuda_library_loads() and _core.is_behind_shim()
+
+
 def cuda_version() -> tuple[int, int] | None:
     """Return the newest CUDA that the installed driver supports, without initialising it."""
     version = _core.cuda_version()

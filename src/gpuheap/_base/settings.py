@@ -51,8 +51,13 @@ def check_mode() -> str | None:
     return mode if _SWITCH.get(mode.lower(), bool(mode)) else None
 
 
+def under_command() -> bool:
+    """Whether `gpuheap run` or `gpuheap check` has started this process."""
+    return bool(os.environ.get(RUN_DIRECTORY_VARIABLE))
+
+
 def under_check_command() -> bool:
-    return bool(check_mode() and os.environ.get(RUN_DIRECTORY_VARIABLE))
+    return bool(check_mode()) and under_command()
 
 
 def choose(settings: Settings) -> None:

@@ -1,11 +1,13 @@
 """Putting the heap under the libraries."""
 
+import os
 from typing import TYPE_CHECKING
 
 from gpuheap._base import settings
 from gpuheap._base.sizes import Size, parse_limit
 from gpuheap._memory import heaps
 from gpuheap._recording import record
+from gpuheap.errors import Error
 
 if TYPE_CHECKING:
     from gpuheap._analysis.findings import Finding
@@ -39,6 +41,8 @@ def install(
         stitch=before.stitch if stitch is None else bool(stitch),
         numpy=before.numpy if numpy is None else bool(numpy),
     )
+    if chosen.driver != "host" and not settings.observing() and not _shim_is_provided():
+        _load_shim()
     heaps.configure_shared_heaps(chosen)
     settings.choose(chosen)
     heaps.trim_to_limits()
@@ -48,6 +52,23 @@ def install(
 
         session.start(check)
     _adapters.install()
+
+
+def _shim_is_provided() -> bool:
+    """Whether `gpuheap run` has done all that can be done, which spares each Python a search."""
+    was_set_up = "CUDA_INJECTION64_PATH" in os.environ
+    is_kept = "/shim-" in os.environ.get("LD_LIBRARY_PATH", "")
+    return settings.under_command() and (is_kept or not was_set_up)
+
+
+def _load_shim() -> None:
+    from gpuheap import _adapters
+    from gpuheap._launching import shim
+
+    try:
+        shim.load()
+    except (Error, OSError) as error:
+        _adapters.warn(f"{shim.NOT_IN_PLACE} {error}")
 
 
 def verify() -> "list[Finding]":

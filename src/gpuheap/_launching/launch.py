@@ -5,9 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from gpuheap._adapters import nccl
 from gpuheap._base import drivers, runlog, settings
 from gpuheap._base.console import say
 from gpuheap._base.sizes import parse_limit
+from gpuheap._launching import shim
 from gpuheap._launching.driver_choice import (
     DriverChoice,
     choose_driver,
@@ -17,7 +19,7 @@ from gpuheap._launching.driver_choice import (
 from gpuheap._launching.environment import program_environment
 from gpuheap._launching.supervisor import supervise
 from gpuheap._recording.writer_process import WRITER_FAILED, WriterProcess
-from gpuheap.errors import InvalidArgumentError
+from gpuheap.errors import Error, InvalidArgumentError
 
 
 class Outcome(NamedTuple):
@@ -52,6 +54,9 @@ class Launch:
     def run(self, variables: dict[str, str | None], writer: WriterProcess | None) -> Outcome:
         if choice := self._choice:
             choice.announce()
+        changes_allocators = not variables.get(settings.OBSERVE_VARIABLE)
+        on_host = choice is not None and choice.name == "host"
+        for_cuda = self._variables_for_cuda() if changes_allocators and not on_host else {}
         with (
             writer or nullcontext(),
             TemporaryDirectory(prefix="gpuheap-run-", ignore_cleanup_errors=True) as directory,
@@ -60,7 +65,7 @@ class Launch:
                 settings.RUN_DIRECTORY_VARIABLE: directory,
                 settings.RECORDING_VARIABLE: writer.folder if writer else None,
             }
-            environment = program_environment(self._variables | variables | folders)
+            environment = program_environment(self._variables | variables | for_cuda | folders)
             try:
                 returncode = supervise(self._command, environment)
             except InvalidArgumentError:  # The program did not start.
@@ -74,6 +79,14 @@ class Launch:
             choice = _choose_after_run(log)
             choice.announce()
         return Outcome(returncode, choice.name, log, writer.written if writer else [])
+
+    def _variables_for_cuda(self) -> dict[str, str]:
+        stitching = settings.current().stitch and not self._variables[settings.STITCH_VARIABLE]
+        try:
+            return shim.variables() | (nccl.safe_default() if stitching else {})
+        except Error as error:
+            say(f"{shim.NOT_IN_PLACE} {error}")
+            return {}
 
 
 def _choose_before_run(requested: str | None) -> DriverChoice | None:

@@ -1,10 +1,11 @@
-"""From `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS` to the command that runs it."""
+"""From `script.py`, `./program`, `-m module` or `-- COMMAND` to the command that runs it."""
 
 import os
 import shutil
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 
 from gpuheap.errors import InvalidArgumentError
 
@@ -14,7 +15,8 @@ def parse_target(words: list[str]) -> list[str]:
     match words:
         case [] | ["--"] | ["-m"]:
             raise InvalidArgumentError(
-                "Nothing to run. Name `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."
+                "Nothing to run. Name `script.py ARGS`, `./program ARGS`, `-m module ARGS` or "
+                "`-- COMMAND ARGS`."
             )
         case ["--", program, *_]:
             _check_program(program)
@@ -23,9 +25,18 @@ def parse_target(words: list[str]) -> list[str]:
             _check_module(module)
         case [joined, *_] if joined.startswith("-m"):
             _check_module(joined.removeprefix("-m"))
+        case [program, *_] if _is_native(program):
+            return parse_target(["--", program if "/" in program else f"./{program}", *words[1:]])
         case [script, *_]:
             _check_script(script)
     return [sys.executable, *words]
+
+
+def _is_native(path: str) -> bool:
+    if not (Path(path).is_file() and os.access(path, os.R_OK)):  # Reading a pipe would empty it.
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def _check_script(script: str) -> None:

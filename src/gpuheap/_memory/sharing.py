@@ -11,7 +11,6 @@ sender's memory is let go with the last block on it.
 import contextlib
 import hashlib
 import os
-import secrets
 import socket
 import struct
 import threading
@@ -62,13 +61,9 @@ class Ticket(NamedTuple):
 def offer(heap: Heap, address: int, offset: int = 0) -> Ticket:
     """Return a ticket for the block at `address`, from its byte `offset` on."""
     pages, start = heap._find_pages(address)
-    with _process.lock:
-        server = _process.server = _process.server or _Server()
-    if heap not in server.heaps:
-        server.native.add(heap._key, heap)
-        server.heaps.add(heap)
+    socket_name, secret = _core.serve_pages_of(heap)
     digest = _digest(page.serial for page in pages)
-    return Ticket(server.name, server.secret, heap._key, address, digest, start + offset)
+    return Ticket(socket_name, secret, heap._key, address, digest, start + offset)
 
 
 class SharedBlock:
@@ -244,18 +239,6 @@ def _digest(serials: Iterable[int]) -> int:
     return int.from_bytes(hashlib.blake2b(listed, digest_size=8).digest())
 
 
-class _Server:
-    def __init__(self) -> None:
-        self.name = _SOCKET_PREFIX + secrets.token_hex(8)
-        self.secret = secrets.token_hex(16)
-        self.heaps = weakref.WeakSet[Heap]()
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(self.name)
-            listener.listen(socket.SOMAXCONN)
-            listener.setblocking(False)
-            self.native = _core.PageServer.start(listener.detach(), self.secret)
-
-
 class _ProcessState:
     def __init__(self) -> None:
         # A block stays mapped until it is closed, even if its object is dropped.
@@ -263,9 +246,8 @@ class _ProcessState:
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """A forked child has no server, and must not talk on its parent's connections."""
+        """A forked child must not talk on its parent's connections."""
         self.lock = threading.RLock()
-        self.server: _Server | None = None
         self.senders = weakref.WeakValueDictionary[tuple[str, str, str, int], _Sender]()
 
 

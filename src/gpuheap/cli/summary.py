@@ -84,10 +84,7 @@ def _shell_words(paths: list[str]) -> str:
 def _likely_reasons(driver: str) -> str:
     if driver == "host":
         return " On the host driver, only gpuheap's own API reaches it, and NumPy with --numpy."
-    return (
-        " Perhaps the program allocated no GPU memory, used JAX or another library that has no "
-        "hook, or ran Python with -E, -I, -S or a PYTHONPATH of its own."
-    )
+    return " Perhaps the program allocated no GPU memory, or gave its children a new environment."
 
 
 def _bounded(lines: list[str], noun: str) -> Iterator[str]:

@@ -17,12 +17,13 @@
 #if defined(__x86_64__)
 #define GPUHEAP_JUMP(slot) "endbr64\n jmp *" slot "(%rip)\n"
 #elif defined(__aarch64__)
-#define GPUHEAP_JUMP(slot) "hint 34\n adrp x16, " slot "\n ldr x16, [x16, :lo12:" slot "]\n br x16\n"
+#define GPUHEAP_JUMP(slot) \
+  "hint 34\n adrp x16, " slot "\n ldr x16, [x16, :lo12:" slot "]\n br x16\n"
 #endif
-#define GPUHEAP_EXPORT(name, handler)                                          \
-  [[gnu::used]] static void* slot_##name asm("slot_" #name);                   \
-  asm(".pushsection .text\n .balign 16\n .globl " #name "\n .type " #name      \
-      ", %function\n" #name ":\n" GPUHEAP_JUMP("slot_" #name) ".popsection");
+#define GPUHEAP_EXPORT(name, handler)                                                           \
+  [[gnu::used]] static void* slot_##name asm("slot_" #name);                                    \
+  asm(".pushsection .text\n .balign 16\n .globl " #name "\n .type " #name ", %function\n" #name \
+      ":\n" GPUHEAP_JUMP("slot_" #name) ".popsection");
 GPUHEAP_HOOKED_CALLS(GPUHEAP_EXPORT)
 
 // gpuheap's own calls go through this handle, since a look-up in this library would find the hooks.
@@ -41,7 +42,7 @@ void* open_gpuheap() {
   constexpr const char* kName = "libgpuheap.so";
   if (void* loaded = dlopen(kName, RTLD_NOW | RTLD_NOLOAD)) return loaded;
   Dl_info self{};
-  char file[PATH_MAX];  // NOLINT(*-avoid-c-arrays)
+  char file[PATH_MAX];      // NOLINT(*-avoid-c-arrays)
   char path[2 * PATH_MAX];  // NOLINT(*-avoid-c-arrays)
   dladdr(reinterpret_cast<void*>(&not_supported), &self);
   if (realpath(self.dli_fname, file) == nullptr) return nullptr;

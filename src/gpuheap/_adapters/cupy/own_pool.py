@@ -6,6 +6,7 @@ from typing import Any
 from cupy.cuda import memory
 
 from gpuheap import _core
+from gpuheap._base import drivers
 from gpuheap._memory.heaps import Heap
 
 # Without the lock, two threads could both take the last room under the limit.
@@ -14,6 +15,8 @@ _lock = threading.RLock()
 
 def malloc(pool: Any, heap: Heap, size: int) -> Any:
     """Allocate with the methods of CuPy's `MemoryPool`, not with those that `pool` overrides."""
+    if drivers.behind_shim():  # It counts that memory, and keeps the limit.
+        return memory.MemoryPool.malloc(pool, size)
     with _lock:
         try:
             return _malloc_within_limit(pool, heap, size)
@@ -38,4 +41,6 @@ def _malloc_within_limit(pool: Any, heap: Heap, size: int) -> Any:
 
 
 def _count(pool: Any, heap: Heap) -> None:
+    if drivers.behind_shim():
+        return
     _core.LibraryHeap(heap, "cupy").observe_use(0, 0, memory.MemoryPool.total_bytes(pool), 0)

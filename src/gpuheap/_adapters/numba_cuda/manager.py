@@ -79,6 +79,8 @@ class HeapManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
 
     def get_memory_info(self) -> Any:
         free, total = driver.driver.cuMemGetInfo()
+        if drivers.behind_shim():  # It has answered for the heap already.
+            return driver.MemoryInfo(free=free, total=total)
         free += self._blocks.idle_bytes()
         if (limit := self._heap.limit) is not None:
             free = min(free, max(limit - self._heap.stats().live_bytes, 0))

@@ -21,10 +21,13 @@ def attach() -> None:
     global _bridge
     if _bridge is not None or _nothing_to_hook() is not None:
         return
+    if drivers.behind_shim() and _uses_cudas_pools():
+        return  # The shim serves each of its tensors.
     try:
         bridge = _load_bridge()
     except Error:
-        captures.hook_pytorch()
+        if not drivers.behind_shim():
+            captures.hook_pytorch()
         raise
     _choose_paging_at_start()
     observing = settings.observing()
@@ -104,6 +107,12 @@ def _choose_paging_at_start() -> None:
         start_cuda()
 
     torch._C._cuda_init = _cuda_init
+
+
+def _uses_cudas_pools() -> bool:
+    import torch
+
+    return bool(torch.cuda.get_allocator_backend() == "cudaMallocAsync")
 
 
 def _check_configuration() -> None:

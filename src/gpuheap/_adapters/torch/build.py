@@ -5,13 +5,10 @@ PyTorch's structures grow between releases, so no binary can be shipped.
 
 import contextlib
 import fcntl
-import grp
 import hashlib
 import os
-import pwd
 import shlex
 import shutil
-import stat
 import subprocess
 import sys
 import tempfile
@@ -21,9 +18,8 @@ from typing import NamedTuple
 
 from gpuheap import _core
 from gpuheap._adapters.torch.interface import virtual_functions
+from gpuheap._base import cache
 from gpuheap.errors import Error
-
-CACHE_VARIABLE = "GPUHEAP_CACHE"
 
 _SOURCES = Path(__file__).parent / "bridge"
 BRIDGE_SOURCE = _SOURCES / "bridge.cpp"
@@ -47,14 +43,14 @@ def installed_pytorch() -> PyTorch:
 
 def cached_bridge(torch: PyTorch) -> Path:
     """Return the compiled bridge. Of several processes that start at once, one compiles it."""
-    library = _cache_directory() / f"torch-bridge-{_fingerprint(torch)}.so"
+    library = cache.directory() / f"torch-bridge-{_fingerprint(torch)}.so"
     try:
-        if not _is_trusted(library):
+        if not cache.is_trusted(library):
             with _compile_lock(library):
-                if not _is_trusted(library):
+                if not cache.is_trusted(library):
                     _build(torch, library)
     except OSError as error:
-        raise _unusable_cache(library.parent, str(error)) from error
+        raise cache.unusable(library.parent, str(error)) from error
     return library
 
 
@@ -125,7 +121,7 @@ def _compiler() -> list[str]:
     raise Error(
         f"The bridge is compiled once for each PyTorch, which needs a C++ compiler, and {missing}. "
         f"Install g++ or set CXX. Or run `gpuheap doctor` where there is one, with the same "
-        f"PyTorch, and point {CACHE_VARIABLE} at that machine's cache."
+        f"PyTorch, and point {cache.VARIABLE} at that machine's cache."
     )
 
 
@@ -155,42 +151,3 @@ def _fingerprint(torch: PyTorch) -> str:
     for path in [*ours, torch.root / "version.py"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
-
-
-def _cache_directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    # Without links, which could lead elsewhere after the check.
-    directory = Path(os.path.realpath(os.environ.get(CACHE_VARIABLE) or Path(home, "gpuheap")))
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise _unusable_cache(directory, str(error)) from error
-    if not _is_trusted(directory):
-        raise _unusable_cache(directory, "other users can write to it")
-    return directory
-
-
-def _is_trusted(path: Path) -> bool:
-    """Whether it exists, and only this user and root can change it. It will be loaded as code."""
-    if not path.exists():
-        return False
-    status = path.lstat()  # A link has every permission, and so is never trusted.
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & stat.S_IWOTH:
-        return False
-    return not status.st_mode & stat.S_IWGRP or _is_own_group(status.st_uid, status.st_gid)
-
-
-def _is_own_group(user_id: int, group_id: int) -> bool:
-    """Many systems give each user a group of the same name, and let that write by default."""
-    try:
-        user, group = pwd.getpwuid(user_id), grp.getgrgid(group_id)
-    except KeyError:
-        return False
-    return {group.gr_name, *group.gr_mem} == {user.pw_name}
-
-
-def _unusable_cache(directory: Path, cause: str) -> Error:
-    return Error(
-        f"The bridge's cache {directory} cannot be used ({cause}). Set {CACHE_VARIABLE} to a "
-        f"folder that only you can write to."
-    )

@@ -58,8 +58,8 @@ def run(
 ) -> None:
     """Run an unchanged program on the heap.
 
-    TARGET is `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. Options come before it.
-    Writes a summary to standard error, and exits as the program did.
+    TARGET is `script.py ARGS`, `./program ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. Options
+    come before it. Writes a summary to standard error, and exits as the program did.
     """
     command = parse_target(context.args)
     if max_trace_size is not None and trace is None:
