@@ -43,7 +43,7 @@ class CudaSweeper final : public Sweeper {
     constexpr unsigned kThreads = 256;
     const CudaScope scope(context_);
     void* argument = const_cast<sweep::Sweep*>(&sweep);
-    check(
+    check_cuda(
         launch_(kernel_, sweep.tiles, 1, 1, kThreads, 1, 1, 0, native(stream), &argument, nullptr),
         "cuLaunchKernel");
   }
@@ -51,7 +51,7 @@ class CudaSweeper final : public Sweeper {
   std::unique_ptr<Fence> fence_aside() override { return driver_.streams().fence(aside_); }
   void queue_store(Address word, std::uint32_t value, StreamHandle stream) override {
     const CudaScope scope(context_);
-    check(store_(native(stream), word, value, 0), "cuStreamWriteValue32");
+    check_cuda(store_(native(stream), word, value, 0), "cuStreamWriteValue32");
   }
 
  private:

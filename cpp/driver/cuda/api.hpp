@@ -120,13 +120,13 @@ bool is_context_lost(CUresult result);
 
 [[noreturn]] void throw_cuda_error(CUresult result, const char* call);
 
-inline void check(CUresult result, const char* call) {
+inline void check_cuda(CUresult result, const char* call) {
   if (result != CUDA_SUCCESS) [[unlikely]] {
     throw_cuda_error(result, call);
   }
 }
 
-#define GPUHEAP_CUDA(name, ...) check(cuda().name(__VA_ARGS__), #name)
+#define GPUHEAP_CUDA(name, ...) check_cuda(cuda().name(__VA_ARGS__), #name)
 
 inline CUstream native(StreamHandle stream) { return reinterpret_cast<CUstream>(stream); }
 

@@ -65,7 +65,7 @@ void trim_default_pool(int device) {
   GPUHEAP_CUDA(cuMemPoolGetAttribute, pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
   if (reserved <= used) return;
   // The pool keeps a freed block until the host has seen its stream finish with it.
-  check(cuda().cuCtxSynchronize(), "cuCtxSynchronize");
+  check_cuda(cuda().cuCtxSynchronize(), "cuCtxSynchronize");
   GPUHEAP_CUDA(cuMemPoolTrimTo, pool, 0);
 }
 

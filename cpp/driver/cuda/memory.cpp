@@ -82,7 +82,7 @@ std::optional<Page> CudaMemory::create_page(std::size_t size) {
   CUmemGenericAllocationHandle handle = 0;
   const CUresult result = cuda().cuMemCreate(&handle, size, &page_kind_, 0);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-  check(result, "cuMemCreate");
+  check_cuda(result, "cuMemCreate");
   return Page{handle, size};
 }
 
@@ -149,7 +149,7 @@ std::optional<Address> CudaMemory::allocate_segment(std::size_t size) {
   CUdeviceptr address = 0;
   const CUresult result = cuda().cuMemAlloc(&address, size);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-  check(result, "cuMemAlloc");
+  check_cuda(result, "cuMemAlloc");
   return address;
 }
 
@@ -163,7 +163,7 @@ std::optional<Address> CudaMemory::allocate_pinned(std::size_t size) {
   void* memory = nullptr;
   const CUresult result = cuda().cuMemHostAlloc(&memory, size, CU_MEMHOSTALLOC_PORTABLE);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
-  check(result, "cuMemHostAlloc");
+  check_cuda(result, "cuMemHostAlloc");
   return address_of(memory);
 }
 

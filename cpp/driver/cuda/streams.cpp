@@ -14,7 +14,7 @@ namespace {
 using Flag = std::shared_ptr<std::atomic<bool>>;
 
 bool finished(CUresult result, const char* call) {
-  if (result != CUDA_ERROR_NOT_READY) check(result, call);
+  if (result != CUDA_ERROR_NOT_READY) check_cuda(result, call);
   return result == CUDA_SUCCESS;
 }
 
@@ -23,7 +23,7 @@ bool captured(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = cuda().cuStreamIsCapturing(stream, &status);
   if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
-  check(result, "cuStreamIsCapturing");
+  check_cuda(result, "cuStreamIsCapturing");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
@@ -232,7 +232,7 @@ auto CudaStreams::on_stream(StreamHandle stream, Call call) {
 StreamId CudaStreams::stream_id(StreamHandle stream) {
   return on_stream(stream, [&] {
     unsigned long long id = 0;
-    check(api_.cuStreamGetId(native(stream), &id), "cuStreamGetId");
+    check_cuda(api_.cuStreamGetId(native(stream), &id), "cuStreamGetId");
     return id;
   });
 }
@@ -241,7 +241,7 @@ CaptureId CudaStreams::capture_id(StreamHandle stream) {
   if (stream <= kLegacyStream) return kNoCapture;
   return on_stream(stream, [&]() -> CaptureId {
     CUstreamCaptureStatus status{};
-    check(api_.cuStreamIsCapturing(native(stream), &status), "cuStreamIsCapturing");
+    check_cuda(api_.cuStreamIsCapturing(native(stream), &status), "cuStreamIsCapturing");
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) [[likely]] {
       return kNoCapture;
     }
@@ -290,7 +290,7 @@ std::unique_ptr<Fence> CudaStreams::record(StreamHandle stream) {
   if (of_another_context && !captured(native(stream))) {
     return std::make_unique<Callback>(native(stream));
   }
-  check(result, "cuEventRecord");
+  check_cuda(result, "cuEventRecord");
   return event;
 }
 
@@ -331,7 +331,7 @@ std::unique_ptr<Fence> CudaStreams::fence_device() {
     const CUresult result = api_.cuCtxRecordEvent(contexts_.primary(), event->get());
     // A capture that nobody announced is invalid now, which its own library will report.
     if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return nullptr;
-    check(result, "cuCtxRecordEvent");
+    check_cuda(result, "cuCtxRecordEvent");
     fence = std::move(event);
   }
   // Even an idle device takes a moment to pass the fence. The caller's alternative is to map new

@@ -17,7 +17,7 @@
 namespace gpuheap::shim {
 namespace {
 
-enum Call : std::uint8_t {
+enum HookedCall : std::uint8_t {
 #define GPUHEAP_NUMBER(name, handler) k_##name,
   GPUHEAP_HOOKED_CALLS(GPUHEAP_NUMBER) kCallCount
 };
@@ -25,10 +25,10 @@ enum Call : std::uint8_t {
 constinit std::array<Original, kCallCount> originals;
 thread_local bool bypassed = false;
 
-template <Call kCall, auto kHandler>
+template <HookedCall kCall, auto kHandler>
 struct Hook;
 
-template <Call kCall, class... Arguments, CUresult (*kHandler)(const Original&, Arguments...)>
+template <HookedCall kCall, class... Arguments, CUresult (*kHandler)(const Original&, Arguments...)>
 struct Hook<kCall, kHandler> {
   static CUresult enter(Arguments... arguments) {
     const Original& original = originals[kCall];
@@ -46,7 +46,7 @@ struct Hook<kCall, kHandler> {
   }
 };
 
-void* hook_of(Call call) {
+void* hook_of(HookedCall call) {
   switch (call) {
 #define GPUHEAP_CASE(name, handler) \
   case k_##name:                    \
@@ -67,7 +67,7 @@ CUresult replace_with_hook(CUresult result, const char* asked, void** function) 
   if (result != CUDA_SUCCESS || *function == nullptr) return result;
   for (std::size_t call = 0; call < kCallCount; ++call) {
     if (originals[call].function != *function || !kNames[call].starts_with(asked)) continue;
-    *function = hook_of(static_cast<Call>(call));
+    *function = hook_of(static_cast<HookedCall>(call));
     break;
   }
   return result;
@@ -104,7 +104,7 @@ using namespace gpuheap::shim;  // NOLINT(google-build-using-namespace)
 void* gpuheapShimHook(const char* name, void* original) {
   const auto* found = std::ranges::find(kNames, name);
   if (found == kNames.end() || is_switched_off()) return original;
-  const auto call = static_cast<Call>(found - kNames.begin());
+  const auto call = static_cast<HookedCall>(found - kNames.begin());
   originals[call] = {original, found->ends_with("_ptsz")};
   note_behind_shim();
   return hook_of(call);
