@@ -19,6 +19,8 @@ MODULES = {
     "traces": "benchmarks.replays",
     "libraries": "benchmarks.libraries",
     "largest_batch": "benchmarks.largest_batch",
+    "native": "benchmarks.native_speed",
+    "flax": "benchmarks.flax_job",
     "copies": "benchmarks.copies",
     "pinned": "benchmarks.pinned",
     "sharing": "benchmarks.sharing",

@@ -73,7 +73,9 @@ Heap& Gpu::heap() {
   if (heap_ != nullptr) return *heap_;
   // gpuheap/_adapters/paging.py makes the same choice when a library is the first to allocate.
   const bool copies_work = all_are_peers();
-  if (!copies_work || has_value("NCCL_GRAPH_REGISTER", "1")) runtime().prefer_plain_segments();
+  const bool nccl_registers = has_value("NCCL_GRAPH_REGISTER", "1") ||
+                              has_value("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1");
+  if (!copies_work || nccl_registers) runtime().prefer_plain_segments();
   Heap& heap = *runtime().shared_heap(driver);
   if (heap.stitching() && !copies_work) {
     stop_serving("not all GPUs can reach each other's mapped pages");

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "copies.hpp"
+#include "for_programs.hpp"
 #include "graphs.hpp"
 #include "kernels.hpp"
 

@@ -40,7 +40,8 @@ inline thread_local int top_context = 0;
 struct Context {
   bool green = false;
   int device = 0;
-  bool retained = false;
+  int retained = 0;
+  int generation = 0;  // Its events die when it is reset or destroyed.
 };
 inline auto& primaries = lasting<std::array<Context, 8>>();
 inline Context& primary = primaries[0];
@@ -72,7 +73,11 @@ void answer(const Parameters&) {
   throw CUDA_ERROR_NOT_SUPPORTED;
 }
 
-inline void answer(const cuInit_params&) { initialised = true; }
+inline void answer(const cuInit_params&) {
+  const char* injected = std::getenv("CUDA_INJECTION64_PATH");
+  if (std::exchange(initialised, true) || injected == nullptr) return;
+  reinterpret_cast<int (*)()>(dlsym(dlopen(injected, RTLD_NOW), "InitializeInjection"))();
+}
 inline void answer(const cuDriverGetVersion_params& p) { *p.driverVersion = CUDA_VERSION; }
 inline void answer(const cuDeviceGet_params& p) { *p.device = p.ordinal; }
 inline void answer(const cuDeviceGetName_params& p) { std::strncpy(p.name, "Simulator", p.len); }
@@ -95,13 +100,14 @@ inline void answer(const cuDeviceGetAttribute_params& p) {
 
 inline void answer(const cuDevicePrimaryCtxRetain_params& p) {
   Context& context = primaries.at(p.dev);
-  context = {.device = p.dev, .retained = true};
+  context.device = p.dev;
+  ++context.retained;
   *p.pctx = reinterpret_cast<CUcontext>(&context);
 }
 
 inline void answer(const cuDevicePrimaryCtxGetState_params& p) {
   *p.flags = 0;
-  *p.active = primaries.at(p.dev).retained;
+  *p.active = primaries.at(p.dev).retained > 0;
 }
 
 inline void answer(const cuCtxGetCurrent_params& p) { *p.pctx = contexts[top_context]; }
@@ -132,7 +138,9 @@ inline void answer(const cuGetExportTable_params&) { throw CUDA_ERROR_NOT_SUPPOR
 
 // For cuda-bindings, which names each call without its version.
 inline void answer(const cuGetProcAddress_v2_params& p) {
-  static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  Dl_info library{};  // By its name it could be the shim.
+  dladdr(&initialised, &library);
+  static void* const self = dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   *p.pfn = dlsym(self, (p.symbol + std::string("_v2")).c_str());
   if (*p.pfn == nullptr) *p.pfn = dlsym(self, p.symbol);
 }

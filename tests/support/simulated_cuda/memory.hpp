@@ -22,8 +22,13 @@ inline bool a_new_page_was_held = false;
 struct Page {
   off_t offset;
   std::size_t size;
+  int file = page_file;
 
   ~Page() {
+    if (file != page_file) {
+      close(file);
+      return;
+    }
     fallocate(page_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
     used_bytes -= size;
   }
@@ -34,6 +39,7 @@ struct Mapping {
   CUmemorytype type;
   std::shared_ptr<Page> page;  // Null for what cuMemAlloc and cuMemHostAlloc return.
   std::bitset<8> open_to;      // The devices that cuMemSetAccess has named for a page.
+  Context* context = nullptr;  // With which it goes.
 };
 
 inline auto& mappings = lasting<std::map<CUdeviceptr, Mapping>>();
@@ -78,7 +84,7 @@ inline CUdeviceptr reserve(std::size_t size) {
 inline CUdeviceptr allocate(std::size_t size, CUmemorytype type) {
   forbid_in_strict_captures();
   const CUdeviceptr address = map_privately(reserve(size), size, PROT_READ | PROT_WRITE);
-  mappings[address] = {size, type};
+  mappings[address] = {size, type, nullptr, {}, current_context()};
   return address;
 }
 
@@ -141,7 +147,7 @@ inline void answer(const cuMemRelease_params& p) { delete page_of(p.handle); }
 inline void answer(const cuMemMap_params& p) {
   const std::shared_ptr<Page>& page = *page_of(p.handle);
   require(p.size == page->size && mapping_around(p.ptr) == nullptr);
-  require(mmap(bytes_at(p.ptr), p.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page_file,
+  require(mmap(bytes_at(p.ptr), p.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page->file,
                page->offset) != MAP_FAILED);
   mappings[p.ptr] = {p.size, CU_MEMORYTYPE_DEVICE, page};
 }

@@ -45,6 +45,7 @@ struct Event {
   Context* context;
   Point point;
   Capture* capture = nullptr;
+  int generation = context->generation;
 };
 
 inline auto& streams = lasting<std::deque<Stream>>();  // The destroyed ones too.
@@ -237,7 +238,9 @@ inline void answer(const cuLaunchHostFunc_params& p) {
 
 inline Event& event_of(CUevent handle) {
   require_no_fault();
-  return *reinterpret_cast<Event*>(handle);
+  auto& event = *reinterpret_cast<Event*>(handle);
+  require(event.generation == event.context->generation, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return event;
 }
 
 inline Point point_to_wait_for(Event& event) {

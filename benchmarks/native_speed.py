@@ -1,0 +1,41 @@
+"""An unchanged CUDA program under `gpuheap run`, beside the same program on the driver."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.figures import Figure
+from benchmarks.timing import medians
+from gpuheap._base.sizes import parse_size
+
+SIZES = "256B", "4KiB", "1MiB", "16MiB", "64MiB", "1GiB", "4GiB"
+LOOPS = {f"µs for cudaMalloc and cudaFree of {size}": str(parse_size(size)) for size in SIZES}
+LOOPS |= {"µs for a thrust round with temporaries": "thrust", "µs for a kernel launch": "launch"}
+LAUNCHERS = {"gpuheap": [sys.executable, "-m", "gpuheap", "run"], "driver": []}
+
+
+def measure() -> Iterator[Figure]:
+    with TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        program, source = Path(folder, "native_speed"), Path(__file__).with_suffix(".cu")
+        subprocess.run(["nvcc", "-O2", "-arch=native", source, "-o", program], check=True)
+        processes = {
+            who: stack.enter_context(start([*launcher, str(program)]))
+            for who, launcher in LAUNCHERS.items()
+        }
+        for what, loop in LOOPS.items():
+            timers = {who: functools.partial(ask, each, loop) for who, each in processes.items()}
+            yield Figure(what, medians(timers))
+
+
+def start(command: list[str], **options: object) -> subprocess.Popen[str]:
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1, **options)
+
+
+def ask(process: subprocess.Popen[str], question: object) -> float:
+    print(question, file=process.stdin)
+    return float(process.stdout.readline())
