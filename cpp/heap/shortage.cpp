@@ -1,8 +1,12 @@
 #include "heap/shortage.hpp"
 
+#include <unistd.h>
+
+#include "base/run_folder.hpp"
 #include "heap/inspecting.hpp"
 #include "heap/locked_heap.hpp"
 #include "heap/pressure.hpp"
+#include "record/saved_fields.hpp"
 
 namespace gpuheap {
 namespace {
@@ -35,6 +39,16 @@ std::string headline_for(Heap& heap, std::size_t nbytes, std::size_t ceiling) {
          (limit_binds ? "raise the limit." : "stop other users of the device.");
 }
 
+// gpuheap/_memory/saved_shortage.py adds the lines, once the program has ended.
+void save_for_summary(Heap& heap, const std::string& headline) {
+  if (!run_folder::is_named()) return;
+  std::string saved = fields(headline) + stack_fields(current_stack());
+  for (const auto& [stack, holding] : journal::holders_in(heap.id())) {
+    saved += fields(holding.nbytes, holding.blocks) + stack_fields(stack);
+  }
+  run_folder::write("shortage-" + std::to_string(getpid()), saved, run_folder::Write::Replace);
+}
+
 }  // namespace
 
 void throw_out_of_memory(Heap& heap, std::size_t nbytes, std::size_t ceiling) {
@@ -43,10 +57,12 @@ void throw_out_of_memory(Heap& heap, std::size_t nbytes, std::size_t ceiling) {
 
 std::string explain_shortage(Heap& heap, std::size_t nbytes, const std::string& headline) {
   std::string text = headline;
+  const ShortageExplainer* explain = ForeignCall::active() ? nullptr : shortage_explainer();
   // Whatever goes wrong with the details, the program must get the error that it can handle.
-  if (const ShortageExplainer* explain = shortage_explainer()) {
-    ignoring_errors([&] { text = (*explain)(heap, text); });
-  }
+  ignoring_errors([&] {
+    if (explain == nullptr) return save_for_summary(heap, headline);
+    text = (*explain)(heap, headline);
+  });
   journal::note({.nbytes = nbytes, .op = Op::OutOfMemory}, &text);
   return text;
 }

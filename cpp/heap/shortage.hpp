@@ -10,6 +10,7 @@ namespace gpuheap {
                                       std::size_t ceiling = kUnlimited);
 
 // Adds to a headline who has the device's memory, and what to try. The result is also recorded.
+// Where no Python can run, it is the headline alone, and the summary of the run tells the rest.
 std::string explain_shortage(Heap& heap, std::size_t nbytes, const std::string& headline);
 
 }  // namespace gpuheap

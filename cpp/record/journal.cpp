@@ -187,10 +187,11 @@ Journal* current = new Journal(*folders);
 std::atomic<std::uint64_t> collecting_thread{0};
 std::atomic<WatchId> last_watch{0};
 
-// For a program with no Python, which would have ended them earlier.
-[[maybe_unused]] const int exit_handler = std::atexit([] {
+// For a program with no Python, which would have ended them earlier. A handler of `atexit` would
+// run before the destructors of objects that are older than this library, and miss what those free.
+[[gnu::destructor]] void end_recordings() {
   for (const std::string& folder : *folders.load()) end_recording(folder);
-});
+}
 
 // Recording must never fail the call that it records.
 template <class Change>

@@ -2,6 +2,10 @@
 
 #include <mutex>
 
+#include "base/calling_thread.hpp"
+#include "base/error.hpp"
+#include "record/native_stacks.hpp"
+
 namespace gpuheap {
 namespace {
 
@@ -47,7 +51,12 @@ void set_stack_source(StackSource source) { stack_source = source; }
 
 StackId current_stack(bool under_foreign_lock) {
   const StackSource source = stack_source.load(std::memory_order_relaxed);
-  return source != nullptr ? source(under_foreign_lock) : kNoStack;
+  StackId stack = kNoStack;
+  ignoring_errors([&] {
+    stack =
+        source != nullptr ? source(under_foreign_lock || ForeignCall::active()) : native_stack();
+  });
+  return stack;
 }
 
 void restart_stacks_in_child() { all_stacks = new Stacks; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <map>
 #include <set>
@@ -31,6 +32,10 @@ struct StackFrame {
   auto operator<=>(const StackFrame&) const = default;
 };
 
+constexpr std::uint64_t mix(std::uint64_t fingerprint, std::uint64_t more) {
+  return std::rotl((fingerprint ^ more) * 0x9E3779B97F4A7C15, 29);
+}
+
 // Every stack that was ever seen, for any number of threads. Nothing is removed: a program has as
 // many stacks as its code has paths, however long it runs.
 class Stacks {
@@ -54,7 +59,8 @@ class Stacks {
 Stacks& stacks();  // A forked child starts with none.
 
 // Gives the calling thread's stack. It runs with no lock of ours held, and maybe without the GIL.
-// Under another library's lock it does not take the GIL to look at other threads.
+// Under another library's lock, as in any `ForeignCall`, it does not take the GIL. A process that
+// sets no source gets native stacks.
 using StackSource = StackId (*)(bool under_foreign_lock);
 void set_stack_source(StackSource source);
 StackId current_stack(bool under_foreign_lock = false);

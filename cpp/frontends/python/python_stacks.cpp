@@ -4,7 +4,6 @@
 
 #include <bit>
 
-#include "base/error.hpp"
 #include "frontends/python/bindings.hpp"
 #include "frontends/python/python_frames.hpp"
 #include "record/stacks.hpp"
@@ -15,10 +14,6 @@ namespace {
 // As in gpuheap/_base/frames.py.
 constexpr const char* kAutogradFile = "<autograd>";
 constexpr const char* kThreadFile = "<native thread>";
-
-constexpr std::uint64_t mix(std::uint64_t fingerprint, std::uint64_t more) {
-  return std::rotl((fingerprint ^ more) * 0x9E3779B97F4A7C15, 29);
-}
 
 // A code object may die and another take its address, and without the GIL none can be kept alive.
 // The other is then all but sure to differ in one of these.
@@ -109,6 +104,10 @@ StackId continued(StackId parent, const char* file, const std::string& function)
   return known != kNoStack ? known : stacks().add(fingerprint, parent, {{file, function}});
 }
 
+StackId backward_pass_of(StackId caller) {
+  return continued(caller, kAutogradFile, "backward pass");
+}
+
 StackId own_stack(StackId parent, [[maybe_unused]] bool under_foreign_lock) {
   StackId stack = parent;
   if constexpr (kFramesNeedTheGil) {
@@ -163,8 +162,9 @@ StackId python_stack(bool under_foreign_lock) {
     if (!under_foreign_lock && std::exchange(thread.backward_as_of, seen) != seen) {
       StackId caller = kNoStack;
       with_interpreter([&] { caller = caller_of_backward(); });
-      thread.backward = continued(caller, kAutogradFile, "backward pass");
+      thread.backward = backward_pass_of(caller);
     }
+    if (thread.backward == kNoStack) thread.backward = backward_pass_of(kNoStack);
     return own_stack(thread.backward, under_foreign_lock);
   }
   const StackId stack = own_stack(kNoStack, under_foreign_lock);
@@ -175,12 +175,6 @@ StackId python_stack(bool under_foreign_lock) {
 
 }  // namespace
 
-void bind_python_stacks() {
-  set_stack_source([](bool under_foreign_lock) {
-    StackId stack = kNoStack;
-    ignoring_errors([&] { stack = python_stack(under_foreign_lock); });
-    return stack;
-  });
-}
+void bind_python_stacks() { set_stack_source(python_stack); }
 
 }  // namespace gpuheap::bindings

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from gpuheap._base.frames import Frame
+
 _PACKAGES = re.compile(r".*/(?:site|dist)-packages/")
 
 
@@ -23,14 +25,20 @@ class Call(NamedTuple):
 
 
 class Site(NamedTuple):
-    """A line of the user's own code."""
+    """A line of the user's own code, or a function of it that was built without lines."""
 
     file: str
     line: int
     source: str = ""
+    function: str = ""
+
+    @classmethod
+    def of(cls, call: Call | Frame, source: str) -> "Site":
+        return cls(call.file, call.line, source, "" if call.line else call.function)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return Frame(self.file, self.line, self.function).place
 
     def as_json(self) -> dict[str, object]:
-        return {"file": self.file, "line": self.line}
+        function = {"function": self.function} if self.function else {}
+        return {"file": self.file, "line": self.line, **function}

@@ -13,10 +13,11 @@ from gpuheap._analysis.pytorch import Phase
 
 NO_STACK = 0
 
-_PLUMBING = {"python", "gpuheap"}
+_PLUMBING = {"python", "gpuheap", "system", "cudart", "thrust", "cub"}
 _ARRAY_LIBRARIES = {"torch", "cupy", "cupyx", "numba", "numba_cuda", "numpy", "cuda"}
-# Since Python 3.12 a comprehension has no frame of its own, so only its text tells.
-_COMPREHENSION = re.compile(r"[\[({][^#]{0,200}\sfor\s")
+# Since Python 3.12 a comprehension has no frame of its own, so only its text tells. A loop of C
+# is none.
+_COMPREHENSION = re.compile(r"[\[({][^#]{0,200}\sfor\s(?!\([^)]*[;:])")
 
 
 @dataclass(slots=True)
@@ -81,7 +82,7 @@ class Stacks:
 def _enter(outer: Context, call: Call, stack: int) -> Context:
     context = replace(outer)
     if call.library is None:
-        context.site, context.library_frame = Site(call.file, call.line, call.source), None
+        context.site, context.library_frame = Site.of(call, call.source), None
         context.site_stack = stack
         context.in_comprehension |= bool(_COMPREHENSION.search(call.source))
     elif _says_more(call, outer.library_frame):

@@ -10,14 +10,14 @@ Every field ends in a zero byte, so no text needs escaping. The rows and their p
 """
 
 import contextlib
-import linecache
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuheap import _core
 from gpuheap._analysis.calls import Site
-from gpuheap._base.frames import Frame, innermost_own
+from gpuheap._base.blaming import innermost_own
+from gpuheap._base.frames import read_stack
 
 # In the order of `Work::Kind` in cpp/record/work_observer.hpp.
 _WORK_KINDS = "kernel", "function", "graph", "upload", "download", "copy", "fill", "call"
@@ -138,8 +138,5 @@ def _demangled(symbol: str) -> str:
 
 
 def _site(fields: Iterator[str]) -> Site | None:
-    stack = []
-    while next(fields) == "frame":
-        stack.append(Frame(next(fields), int(next(fields)), next(fields)))
-    own = innermost_own(stack[::-1])
-    return own and Site(own.file, own.line, linecache.getline(own.file, own.line).strip())
+    own = innermost_own(read_stack(fields))
+    return own and Site.of(own, own.source())

@@ -12,7 +12,7 @@ from gpuheap.errors import InvalidArgumentError
 
 _KINDS = sorted({*wording.KINDS.values(), "needless-copy", "unused"})
 _RULE = re.compile(r"(?P<kind>[^:]*)(?::(?P<file>.+?)(?::(?P<line>[0-9]{1,9}))?)?", re.DOTALL)
-_COMMENT = re.compile(r"#\s*gpuheap:\s*ignore\[([^\]]*)\]")
+_COMMENT = re.compile(r"(?:#|//|/\*)\s*gpuheap:\s*ignore\[([^\]]*)\]")
 
 
 class Rule(NamedTuple):

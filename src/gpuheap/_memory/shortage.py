@@ -11,6 +11,8 @@ from gpuheap._base.sizes import format_size
 from gpuheap._base.stats import Stats, from_native
 from gpuheap._memory.holding_lines import Holding, by_line, listed
 
+ADVICE_TO_RECORD = "To see which lines hold it, record the run: `gpuheap run -o job.gpuheap ...`."
+
 _REST = "the rest of this process"
 _OTHERS = "other processes"
 _IDLE = "held by the heap, and free"
@@ -35,7 +37,7 @@ def explain(
     lines += [f"  {format_size(n):>10}  {what}" for what, n in shares.items() if n > 0]
     lines.append(f"  {format_size(free):>10}  free")
     holders = by_line(holdings)
-    has_stacks = any(holder.file is not None for holder in holders)
+    has_stacks = any(holder.place is not None for holder in holders)
     if has_stacks:
         lines += ["Largest holders:", listed(holders)]
     lines += _advice(shares, stats, has_stacks)
@@ -111,4 +113,4 @@ def _advice(shares: dict[str, int], stats: Stats, has_stacks: bool) -> Iterator[
     if notable(_ARENAS):
         yield "`arena.trim()` gives back an arena's empty memory."
     if stats.live_blocks > 0 and not has_stacks:
-        yield "To see which lines hold it, record the run: `gpuheap run -o job.gpuheap ...`."
+        yield ADVICE_TO_RECORD

@@ -48,7 +48,7 @@ def _in_kernel(name: str | None) -> str:
 def place(site: Site) -> str:
     """Return `file:line`, relative to the working folder if the file lies below that."""
     try:
-        return f"{Path(site.file).relative_to(Path.cwd())}:{site.line}"
+        return str(site._replace(file=str(Path(site.file).relative_to(Path.cwd()))))
     except (ValueError, OSError):
         return str(site)
 

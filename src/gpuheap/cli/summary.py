@@ -11,6 +11,7 @@ from gpuheap._base.runlog import HeapRecord, RunLog
 from gpuheap._base.sizes import format_size
 from gpuheap._base.text import counted
 from gpuheap._launching.launch import Outcome
+from gpuheap._memory.saved_shortage import explanation_of
 from gpuheap.cli.output import Output, Usage
 
 _MOST_LISTED = 8
@@ -40,7 +41,9 @@ def write_json(outcome: Outcome, output: Output, *, observed: bool, **more: obje
         notes=log.notes,
         observed=observed,
         traces=traces,
-        out_of_memory=[{"pid": pid, "message": text} for pid, text in log.shortages.items()],
+        out_of_memory=[
+            {"pid": pid, "message": explanation_of(text)} for pid, text in log.shortages.items()
+        ],
         **more,
     )
 
@@ -71,7 +74,7 @@ def _describe_shortages(shortages: dict[int, str]) -> Iterator[str]:
         (first, text), *others = shortages.items()
         also = f", and {counted(len(others), 'other')} after it" if others else ""
         yield f"Process {first} ran out of memory{also}:"
-        yield from text.splitlines()
+        yield from explanation_of(text).splitlines()
 
 
 def _shell_words(paths: list[str]) -> str:

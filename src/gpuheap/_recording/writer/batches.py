@@ -60,7 +60,7 @@ class Batcher:
                 self._unfinished_text.clear()
 
     def _batch(self, rows: Rows) -> pyarrow.RecordBatch:
-        op, stack = rows["op"], rows["stack"]
+        op, stack = rows["op"], self.stacks.of_ring(rows["stack"])
         library = numpy.where(_is_one_of(op, _BLOCKS), rows["library"].astype("i4") + 1, 0)
         columns = {
             name: masked(rows[field], name, _is_one_of(op, ops))

@@ -4,16 +4,16 @@ A recursion that branches has a new stack for nearly every allocation. So a size
 stacks with their rows, and a file must be able to define one again if it comes back.
 """
 
-import linecache
+from array import array
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy
 import pyarrow
 from numpy.typing import NDArray
 
-from gpuheap._base.frames import library_of
+from gpuheap._base.frames import NATIVE, Frame, library_of
+from gpuheap._base.native_frames import frames_at
 from gpuheap._recording.writer.columns import (
     ROWS_A_BATCH,
     Texts,
@@ -25,56 +25,78 @@ from gpuheap._recording.writer.columns import (
 from gpuheap._recording.writer.ring import Rows
 from gpuheap.trace.schema import Op, numbers_of
 
-_STACK = numpy.dtype([(name, "i4") for name in ("parent", "call", "site")])
 _TEXTS_OF_A_CALL = "library", "file", "name", "source"
-_CALL = numpy.dtype([(name, "i4") for name in (*_TEXTS_OF_A_CALL, "line", "site")])
-_LONGEST_SOURCE = 400
+_CALL = numpy.dtype([(name, "i4") for name in (*_TEXTS_OF_A_CALL, "line")])
 
 
 class Stacks:
-    """Holds the stacks under the process's own numbers, which rise from 1 without gaps."""
+    """Numbers the stacks from 1 without gaps, each after its parent.
+
+    These are not the ring's numbers, since one native call may be several inlined ones.
+    """
 
     def __init__(self) -> None:
-        self._stacks = numpy.zeros(1, _STACK)
+        self._of_ring = array("i", [0])
+        self._parents, self._call_of, self._sites = (array("i", [0]) for _ in range(3))
+        self._frames = [Frame("", 0, "")]
         self._calls = numpy.zeros(1, _CALL)
-        self._call_numbers: dict[tuple[str, str, int], int] = {}
+        self._site_of_call = [0]
+        self._call_numbers: dict[tuple[str, int, str, str | None], int] = {}
+        self._native_stacks: dict[tuple[int, int], int] = {}
         self._texts = Texts()
 
     def learn(self, frames: Rows, texts: list[str]) -> None:
-        if len(frames) == 0:
-            return
-        stack, parent = frames["stack"], frames["block"]
-        places = zip(*(frames[key].tolist() for key in ("address", "text", "nbytes")), strict=True)
-        calls = [self._call(texts[file], texts[function], line) for file, function, line in places]
-        self._stacks = _with_room_for(self._stacks, int(stack[-1]))
-        self._stacks["parent"][stack], self._stacks["call"][stack] = parent, calls
-        site, own_site = self._stacks["site"], self._calls["site"][calls]
-        site[stack] = own_site
-        # These go one by one, since the parent of a library's frame may be another such frame.
-        in_library = own_site == 0
-        for inner, outer in zip(stack[in_library], parent[in_library], strict=True):
-            site[inner] = site[outer]
+        columns = (frames[key].tolist() for key in ("block", "address", "nbytes", "text"))
+        for parent, file, line, function in zip(*columns, strict=True):
+            stack, file, function = self._of_ring[parent], texts[file], texts[function]
+            if function.startswith(NATIVE):
+                stack = self._add_native(stack, Frame(file, line, function))
+            else:
+                stack = self._add(stack, self._call((file, line, function, library_of(file))))
+            self._of_ring.append(stack)
+
+    def of_ring(self, stacks: NDArray[Any]) -> NDArray[Any]:
+        return _look_up(self._of_ring, stacks)
 
     def parents(self, stacks: NDArray[Any]) -> NDArray[Any]:
-        parents: NDArray[Any] = self._stacks["parent"][stacks]
-        return parents
+        return _look_up(self._parents, stacks)
 
     def site_column(self, stacks: NDArray[Any]) -> pyarrow.DictionaryArray:
-        return self._texts.column(self._stacks["site"][stacks])
+        return self._texts.column(_look_up(self._sites, stacks))
 
     def call_columns(self, stacks: NDArray[Any]) -> dict[str, pyarrow.Array]:
-        calls = self._calls[self._stacks["call"][stacks]]
+        calls = self._calls[_look_up(self._call_of, stacks)]
         columns = {name: self._texts.column(calls[name]) for name in _TEXTS_OF_A_CALL}
         return columns | {"line": pyarrow.array(calls["line"])}
 
-    def _call(self, file: str, function: str, line: int) -> int:
-        if (call := self._call_numbers.get((file, function, line))) is None:
-            call = self._call_numbers[file, function, line] = len(self._call_numbers)
-            library, number = library_of(file), self._texts.number
-            source, site = (None, None) if library else (_source_of(file, line), f"{file}:{line}")
+    def _add_native(self, stack: int, stored: Frame) -> int:
+        # An unrolled loop calls from many addresses, and its steps show only as one stack.
+        for frame in frames_at(stored, self._frames[self._call_of[stack]]):
+            key = stack, self._call(frame)
+            stack = self._native_stacks[key] = self._native_stacks.get(key) or self._add(*key)
+        return stack
+
+    def _add(self, parent: int, call: int) -> int:
+        self._parents.append(parent)
+        self._call_of.append(call)
+        self._sites.append(self._site_of_call[call] or self._sites[parent])
+        return len(self._parents) - 1
+
+    def _call(self, fields: tuple[str, int, str, str | None]) -> int:
+        if (call := self._call_numbers.get(fields)) is None:
+            call = self._call_numbers[fields] = len(self._frames)
+            frame = Frame._make(fields)
+            # The trace carries the text of a line, since it may be read on another machine.
+            source, site = (None, None) if frame.library else (frame.source() or None, frame.place)
+            texts = frame.library, frame.file, frame.function, source
+            self._frames.append(frame)
+            self._site_of_call.append(self._number(site))
             self._calls = _with_room_for(self._calls, call)
-            self._calls[call] = *map(number, (library, file, function, source)), line, number(site)
+            self._calls[call] = *map(self._number, texts), frame.line
         return call
+
+    def _number(self, text: str | None) -> int:
+        return self._texts.number(text and text.encode(errors="backslashreplace").decode())
 
 
 class Numbering:
@@ -127,21 +149,13 @@ class Numbering:
         return batch_of(columns | self._stacks.call_columns(stacks))
 
 
+def _look_up(table: "array[int]", indices: NDArray[Any]) -> NDArray[Any]:
+    return numpy.frombuffer(table, "i4").take(indices)
+
+
 def _with_room_for(table: NDArray[Any], index: int) -> NDArray[Any]:
     if index < len(table):
         return table
     larger = numpy.zeros(2 * index, table.dtype)
     larger[: len(table)] = table
     return larger
-
-
-def _source_of(file: str, line: int) -> str | None:
-    """Return the text of a line. The trace carries it, since it may be read on another machine."""
-    # A program may come from a pipe or a device, and reading that would take the job's input.
-    try:
-        if file.startswith(("/dev/", "/proc/")) or Path(file).is_fifo():
-            return None
-        text = linecache.getline(file, line).strip()[:_LONGEST_SOURCE]
-    except (OSError, ValueError):  # `compile` takes any text for the name of a file.
-        return None
-    return text.encode(errors="backslashreplace").decode() or None
