@@ -30,13 +30,19 @@ unexport MAKEFLAGS
 .PHONY: test-differential test-differential-gpu
 .PHONY: demo test test-cpp test-bridge test-bridge-gpu test-gpu bench lint format clean
 
-demo: .venv/installed
+demo: .venv/installed build/simulator/lose_memory
 	$(BIN)/gpuheap run --limit 1GiB examples/fragmentation.py
 	$(BIN)/gpuheap replay --driver $$($(BIN)/python -c '$(DEMO_DRIVER)') $(DEMO_TRACE)
 	$(BIN)/gpuheap run --driver host -o build/demo.gpuheap examples/three_mistakes.py
 	$(BIN)/gpuheap report --top 3 build/demo.gpuheap
 	$(BIN)/gpuheap check --driver host --html build/demo.html examples/three_mistakes.py; [ $$? = 1 ]
 	@echo "The overrun, the leak and the needless copy are also on the page build/demo.html"
+	LD_LIBRARY_PATH=$(CURDIR)/build/simulator $(BIN)/gpuheap run --limit 64MiB build/simulator/lose_memory; [ $$? = 1 ]
+
+# A C program that knows nothing of gpuheap, and the simulated NVIDIA driver that the tests use.
+build/simulator/lose_memory: examples/cuda/lose_memory.c .venv/installed
+	headers=$$(PYTHONPATH=tests $(BIN)/python -m support.simulated_cuda $(@D)) && \
+	  $(CC) -g -I"$$headers" $< $(@D)/libcuda.so.1 -o $@
 
 # The tests start Python very often, and under PYTHONDONTWRITEBYTECODE each start would compile anew.
 # Each would also start threads for NumPy, which spin for longer than most of these programs run.

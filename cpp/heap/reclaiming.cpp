@@ -123,6 +123,22 @@ void empty_cache(Heap& heap, Library library, bool last_resort) {
   trim_until(heap, deadline);
 }
 
+bool frees_pile_up(Heap& heap, Library library) {
+  constexpr std::size_t kMuch = 64 * MiB;
+  const Library owner = caches_by_stream(library) ? library : Library::Buffers;
+  const LateWaiting waiting;
+  LockedHeap locked(heap, waiting);
+  const auto much_waits = [&] {
+    std::size_t bytes = 0;
+    for (const StreamCache* cache : locked.memory().pool.caches().all()) {
+      if (cache->stream.owner == owner && !cache->is_of_device()) bytes += cache->parked_bytes;
+    }
+    return bytes >= kMuch;
+  };
+  if (much_waits()) locked.catch_up(nullptr, Reach::InsteadOfGrowth);
+  return much_waits();
+}
+
 void hold_back_frees(Heap& heap) {
   constexpr std::size_t kWorthAWait = 64 * MiB;
   // Another library's stream callback may be the caller, and then the device never gets there.

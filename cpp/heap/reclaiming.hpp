@@ -22,4 +22,7 @@ void empty_cache(Heap& heap, Library library, bool last_resort = false);
 // from running far ahead of the device in this way, and from filling it with dead blocks.
 void hold_back_frees(Heap& heap);
 
+// Whether much that the library has freed still waits for streams other than its own.
+bool frees_pile_up(Heap& heap, Library library);
+
 }  // namespace gpuheap

@@ -87,3 +87,22 @@ def pytorch_statistics():
 
     tensor = torch.ones(64 << 20, dtype=torch.uint8, device="cuda")
     return [torch.cuda.memory_allocated() >> 20, _live_bytes() >> 20, int(tensor[-1])]
+
+
+def rmm_job():
+    """CuPy's arrays come from each of RMM's resources in turn."""
+    import cupy
+    import rmm
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    cupy.cuda.set_allocator(rmm_cupy_allocator)
+    plain, results = rmm.mr.CudaMemoryResource(), []
+    pool = rmm.mr.PoolMemoryResource(plain, initial_pool_size=64 << 20)
+    for resource in plain, pool, rmm.mr.CudaAsyncMemoryResource():
+        rmm.mr.set_current_device_resource(resource)
+        field = cupy.random.default_rng(0).random((1024, 1024))
+        for _ in range(20):
+            field = cupy.sort(field @ field.T / 512, axis=1) % 1
+        results.append(float(field.sum()))
+        del field
+    return results

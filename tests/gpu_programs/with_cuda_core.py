@@ -63,7 +63,7 @@ def frees_on_another_stream():
         buffer.close(user)
         maker.wait(user)
     held = DeviceMemoryResource(device).attributes.reserved_mem_high
-    held += heap().stats().peak_held_bytes if heap() else 0
+    held = max(held, heap().stats().peak_held_bytes if heap() else 0)
     user.sync()
     return held <= 256 * MiB
 

@@ -139,6 +139,19 @@ void stream_order() {
   SHOW(cuMemFreeAsync(second, other));
 }
 
+void frees_on_a_stream_that_is_behind() {
+  use_primary();
+  const CUstream maker = new_stream(), user = new_stream();
+  Latch latch(user);
+  for (int step = 0; step < 40; ++step) {
+    CUdeviceptr block = 0;
+    MUST(cuMemAllocAsync(&block, 32 * MiB, maker));
+    MUST(cuMemFreeAsync(block, user));
+  }
+  latch.open = true;
+  SHOW(cuCtxSynchronize());
+}
+
 void capture_beside_allocations() {
   use_primary();
   const CUdeviceptr result = filled(MiB, 0);
@@ -416,6 +429,7 @@ int main(int count, char** arguments) {
                                                 CASE(ranges),
                                                 CASE(free_waits_for_other_streams),
                                                 CASE(stream_order),
+                                                CASE(frees_on_a_stream_that_is_behind),
                                                 CASE(capture_beside_allocations),
                                                 CASE(calls_in_captures),
                                                 CASE(reset),

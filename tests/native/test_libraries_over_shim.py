@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from support.devices import in_thread
@@ -33,3 +35,11 @@ def test_pytorch_without_a_compiler_is_on_the_heap(tmp_path):
 def test_pytorch_on_cudas_pools_is_on_the_heap():
     backend = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     assert on_heap("through_the_shim.pytorch_statistics", **backend) == [64, 64, 1]
+
+
+@pytest.mark.skipif(find_spec("rmm") is None, reason="needs RMM")
+def test_job_on_rmm_gives_the_same_results():
+    plain = in_thread(lambda: run_plain("through_the_shim.rmm_job"))
+    finished = run("through_the_shim.rmm_job")
+    assert finished.result == plain.result().result
+    assert finished.summary["libraries"]["cuda"]["allocations"] > 100

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuheap._launching import shim
+from gpuheap.cli.commands.doctor import check_shim
 from support import MiB
 from support.processes import environment, output_of
 from support.warm_start import run_warm
@@ -67,6 +68,11 @@ def test_memory_goes_with_its_context(checked_cuda, driver_cases, case):
     assert ours.notes == []
 
 
+def test_heap_does_not_grow_with_frees_on_a_stream_that_is_behind(checked_cuda, driver_cases):
+    ours = assert_same_on_heap(checked_cuda, driver_cases, "frees_on_a_stream_that_is_behind")
+    assert ours.peak_held_bytes <= 128 * MiB
+
+
 def test_second_context_is_counted_and_the_summary_says_so(checked_cuda, driver_cases):
     ours = assert_same_on_heap(checked_cuda, driver_cases, "second_context")
     assert 41 * MiB <= ours.peak_live_bytes <= 45 * MiB
@@ -111,6 +117,14 @@ def test_program_that_slips_past_the_shim_is_named(checked_cuda, driver_cases):
 def test_child_that_never_touches_cuda_loads_nothing_more(simulator):
     files = "--", "sh", "-c", "grep -o '/.*' /proc/$$/maps | sort -u"
     assert run_on_heap(simulator, *files).output == run_plain(simulator, *files[1:])
+
+
+def test_doctor_tries_the_shim(simulator, monkeypatch, tmp_path):
+    for name, value in simulator.items():
+        monkeypatch.setenv(name, value)
+    assert check_shim().status == "ok"
+    monkeypatch.setenv("GPUHEAP_CACHE", str(tmp_path / "a:b"))
+    assert check_shim().status == "problem"
 
 
 def test_observed_run_has_no_shim(simulator, driver_cases):

@@ -45,21 +45,7 @@ class LibraryHeap {
   void empty_cache() { gpuheap::empty_cache(*heap_, library_); }
   void hold_back_frees() { gpuheap::hold_back_frees(*heap_); }
 
-  // Whether much that the library has freed still waits for streams other than its own.
-  bool frees_pile_up() {
-    constexpr std::size_t kMuch = 64 * MiB;
-    const LateWaiting waiting;
-    LockedHeap locked(*heap_, waiting);
-    const auto much_waits = [&] {
-      std::size_t bytes = 0;
-      for (const StreamCache* cache : locked.memory().pool.caches().all()) {
-        if (cache->stream.owner == library_) bytes += cache->parked_bytes;
-      }
-      return bytes >= kMuch;
-    };
-    if (much_waits()) locked.catch_up(nullptr, Timeline::Reach::InsteadOfGrowth);
-    return much_waits();
-  }
+  bool frees_pile_up() { return gpuheap::frees_pile_up(*heap_, library_); }
 
   void free(Address address, std::optional<StreamHandle> stream) {
     // It fails where no stream may be named: in a host function, a forked child or a lost context.

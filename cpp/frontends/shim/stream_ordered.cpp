@@ -3,6 +3,7 @@
 #include "frontends/shim/allocations.hpp"
 #include "frontends/shim/captures.hpp"
 #include "frontends/shim/hooks.hpp"
+#include "heap/reclaiming.hpp"
 
 namespace gpuheap::shim {
 namespace {
@@ -18,6 +19,13 @@ bool is_for_driver(const CUdeviceptr* address, std::size_t nbytes, StreamHandle 
          !takes_work_now(stream);
 }
 
+// The driver's pool reuses another stream's frees by the order of events, which the heap cannot
+// see. It would grow for as far as the host runs ahead, unless a limit made it wait.
+bool would_pile_up(Gpu& gpu) {
+  return gpu.heap().limit() >= gpu.driver.info().total_bytes &&
+         frees_pile_up(gpu.heap(), Library::Cuda);
+}
+
 CUresult allocate_ordered(CUdeviceptr* address, std::size_t nbytes, CUmemoryPool handle,
                           StreamHandle stream, const std::function<CUresult()>& in_driver) {
   const std::shared_ptr<DriverPool> pool = find_pool(handle);
@@ -25,7 +33,7 @@ CUresult allocate_ordered(CUdeviceptr* address, std::size_t nbytes, CUmemoryPool
   Gpu& gpu = pool->gpu;
   const Allocation allocation{.gpu = &gpu, .nbytes = nbytes, .pool = pool};
   const bool serves = pool->is_plain && gpu.serves_current_context() &&
-                      gpu.driver.contexts().is_primary(context_of(stream));
+                      gpu.driver.contexts().is_primary(context_of(stream)) && !would_pile_up(gpu);
   if (!serves || !allocate_on_heap(address, allocation, {stream})) {
     return allocate_in_driver(address, allocation, in_driver);
   }

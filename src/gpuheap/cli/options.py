@@ -25,7 +25,7 @@ DriverOption = Annotated[
 ]
 NoStitchOption = Annotated[
     bool,
-    typer.Option("--no-stitch", help="Use plain segments, as legacy IPC and RDMA need."),
+    typer.Option("--no-stitch", help="Use plain segments, and map no pages."),
 ]
 NumPyOption = Annotated[
     bool,

@@ -17,6 +17,7 @@ import gpuheap
 from gpuheap import _adapters, _core
 from gpuheap._base import drivers
 from gpuheap._base.sizes import format_size
+from gpuheap._launching import shim
 from gpuheap._launching.driver_choice import choose_driver, requested_driver
 from gpuheap._outputs import Outputs
 from gpuheap.cli.options import DriverOption, JsonOption
@@ -59,6 +60,8 @@ def doctor(driver: DriverOption = None, json: JsonOption = None) -> None:
     show(*check_cuda())
     self_test, usage = check_heap(choice.name)
     show(self_test)
+    if choice.name == "cuda":
+        show(check_shim())
     show(check_checker(choice.name))
     show(Check("PyTorch", *diagnose()))
     show(*check_other_libraries())
@@ -159,6 +162,18 @@ def check_checker(driver: str) -> Check:
     return Check("Checker", "ok", f"Watches the work on {driver}, and finds a planted error.")
 
 
+def check_shim() -> Check:
+    program = "from gpuheap._base import drivers; exit(not drivers.behind_shim())"
+    try:
+        variables = os.environ | shim.variables() | {"GPUHEAP_DRIVER": "cuda"}
+    except gpuheap.Error as error:
+        return Check("Shim", "problem", f"{shim.NOT_IN_PLACE} {error}")
+    ran = subprocess.run([sys.executable, "-c", program], env=variables, stderr=PIPE, text=True)
+    if ran.returncode != 0:
+        return Check("Shim", "problem", f"{shim.NOT_IN_PLACE} {ran.stderr.strip()}")
+    return Check("Shim", "ok", "Stands in front of the driver, and serves cudaMalloc.")
+
+
 def check_other_libraries() -> Iterator[Check]:
     absent = []
     for library in _adapters.GPU_LIBRARIES:
@@ -189,5 +204,5 @@ def _check_adapter(library: _adapters.Library) -> Check:
     except gpuheap.Error as error:
         return Check(library.name, "problem", str(error))
     if library.module == "jax":
-        return Check(library.name, "note", "It runs beside the heap: its arrays are not on it.")
+        return Check(library.name, "ok", "It takes its arrays from the heap, through the shim.")
     return Check(library.name, "ok", "It takes the heap as its allocator.")
