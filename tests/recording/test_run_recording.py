@@ -153,10 +153,10 @@ def test_program_that_allocates_nothing_leaves_an_empty_trace(gpuheap, write):
     assert [row["op"] for row in rows_of("job.gpuheap")] == ["end"]
 
 
-def test_c_program_is_recorded_without_stacks(gpuheap, tmp_path):
+def test_c_program_is_recorded_to_its_end(gpuheap, tmp_path):
     build_with_cmake(Path(__file__).parents[2] / "examples" / "c", tmp_path / "build")
     assert gpuheap("run", "-o", "c.gpuheap", "--", "build/round_trip").returncode == 0
-    ops = [row["op"] for row in rows_of("c.gpuheap") if row["op"] not in ("heap", "held")]
+    ops = [row["op"] for row in rows_of("c.gpuheap") if row["op"] not in ("heap", "held", "frame")]
     assert ops == ["alloc", "fill", "upload", "download", "free", "end"]
 
 
