@@ -78,7 +78,8 @@ std::optional<KnownCaptures::Capture> KnownCaptures::find_open(StreamHandle stre
 bool KnownCaptures::any_open() {
   const std::lock_guard guard(lock_);
   drop_ended();
-  return !open_.empty() || std::ranges::any_of(streams_, [&](StreamHandle stream) {
+  if (!open_.empty() || (is_behind_shim() && driver_.name() == "cuda")) return !open_.empty();
+  return std::ranges::any_of(streams_, [&](StreamHandle stream) {
     return driver_.streams().capture_id(stream) != kNoCapture;
   });
 }

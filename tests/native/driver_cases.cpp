@@ -152,6 +152,21 @@ void frees_on_a_stream_that_is_behind() {
   SHOW(cuCtxSynchronize());
 }
 
+void reuse_beside_a_stream_that_waits() {
+  use_primary();
+  const CUstream first = new_stream(), second = new_stream();
+  Latch latch(new_stream());
+  for (const CUstream stream : {first, second}) {
+    CUdeviceptr block = 0;
+    MUST(cuMemAllocAsync(&block, 64 * MiB, stream));
+    MUST(cuMemFreeAsync(block, stream));
+    MUST(cuStreamSynchronize(stream));
+  }
+  latch.open = true;
+  MUST(cuCtxSynchronize());
+  SHOW(latch.passed);
+}
+
 void capture_beside_allocations() {
   use_primary();
   const CUdeviceptr result = filled(MiB, 0);
@@ -232,6 +247,17 @@ void own_context() {
     use_and_abandon();
     SHOW(primary_is_active());
     SHOW(cuCtxDestroy(context));
+  }
+}
+
+void detached_context() {
+  MUST(cuInit(0));
+  const auto detach = reinterpret_cast<CUresult (*)(CUcontext)>(dlsym(RTLD_DEFAULT, "cuCtxDetach"));
+  for (int round = 0; round < 3; ++round) {
+    CUcontext context = nullptr;
+    MUST(cuCtxCreate(&context, nullptr, 0, 0));
+    use_and_abandon();
+    SHOW(detach(context));
   }
 }
 
@@ -429,6 +455,8 @@ int main(int count, char** arguments) {
                                                 CASE(ranges),
                                                 CASE(free_waits_for_other_streams),
                                                 CASE(stream_order),
+                                                CASE(reuse_beside_a_stream_that_waits),
+                                                CASE(detached_context),
                                                 CASE(frees_on_a_stream_that_is_behind),
                                                 CASE(capture_beside_allocations),
                                                 CASE(calls_in_captures),

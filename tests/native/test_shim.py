@@ -14,6 +14,7 @@ from gpuheap._launching import shim
 from gpuheap.cli.commands.doctor import check_shim
 from support import MiB
 from support.processes import environment, output_of
+from support.simulated_cuda import simulated_cuda
 from support.warm_start import run_warm
 
 HERE = Path(__file__).parent
@@ -62,7 +63,7 @@ def test_driver_calls_mean_the_same(checked_cuda, driver_cases, case, options):
     assert assert_same_on_heap(checked_cuda, driver_cases, case, options=options).notes == []
 
 
-@pytest.mark.parametrize("case", ["reset", "last_release", "own_context"])
+@pytest.mark.parametrize("case", ["reset", "last_release", "own_context", "detached_context"])
 def test_memory_goes_with_its_context(checked_cuda, driver_cases, case):
     ours = assert_same_on_heap(checked_cuda, driver_cases, case, options=["--limit", "64MiB"])
     assert ours.notes == []
@@ -125,6 +126,30 @@ def test_doctor_tries_the_shim(simulator, monkeypatch, tmp_path):
     assert check_shim().status == "ok"
     monkeypatch.setenv("GPUHEAP_CACHE", str(tmp_path / "a:b"))
     assert check_shim().status == "problem"
+
+
+def test_linker_that_searches_the_library_path_finds_the_real_driver(simulator, tmp_path):
+    (tmp_path / "a.c").write_text("int cuInit(int); int main(void) { return cuInit(0); }")
+    script = f"cd {tmp_path} && LIBRARY_PATH=$LD_LIBRARY_PATH cc a.c -l:libcuda.so.1 && ./a.out"
+    assert run_on_heap(simulator, "--", "sh", "-c", script).notes == []
+
+
+def test_driver_that_is_too_old_is_left_to_the_program(tmp_path, driver_cases):
+    old = simulated_cuda(tmp_path, lacks="cuStreamGetId".__eq__) | {"GPUHEAP_DRIVER": ""}
+    ours = run_on_heap(old, driver_cases, "ranges")
+    assert ours.output == run_plain(old, driver_cases, "ranges")
+    assert "too old" in ours.notes[0]
+
+
+@pytest.mark.parametrize("case", ["reset", "last_release"])
+def test_gpus_that_are_no_peers_leave_cudamalloc_to_the_driver(simulator, driver_cases, case):
+    ours = assert_same_on_heap(simulator | {"SIMULATED_DEVICES": "2"}, driver_cases, case)
+    assert "comes from the driver" in ours.notes[0]
+
+
+def test_stream_that_has_passed_its_free_is_all_that_is_waited_for(checked_cuda, driver_cases):
+    command = driver_cases, "reuse_beside_a_stream_that_waits"
+    assert_same_on_heap(checked_cuda, *command, options=["--limit=100MiB"])
 
 
 def test_observed_run_has_no_shim(simulator, driver_cases):

@@ -2,9 +2,7 @@
 
 #include <unordered_map>
 
-#include "check/session.hpp"
 #include "frontends/shim/room.hpp"
-#include "heap/shortage.hpp"
 #include "runtime/runtime.hpp"
 
 namespace gpuheap::shim {
@@ -22,16 +20,17 @@ bool fits_once_others_release(Heap& heap, std::size_t nbytes) {
 
 bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamRef& stream) {
   constexpr std::size_t kTextureAlignment = 512;
+  constexpr std::size_t kRdmaAlignment = 64 * KiB;  // The driver starts a large block on a page.
+  const bool is_large = allocation.pool == nullptr && allocation.nbytes >= kGranule;
   // The pressure callbacks are Python's, and cannot run under the caller's locks.
   const Request request{.nbytes = allocation.nbytes,
                         .stream = stream,
-                        .alignment = kTextureAlignment,
+                        .alignment = is_large ? kRdmaAlignment : kTextureAlignment,
                         .effort = Effort::Wait,
                         .library = Library::Cuda};
   Heap& heap = allocation.gpu->heap();
   Address block = 0;
   try {
-    check::start_if_asked();
     block = heap.try_allocate(request);
     if (block == 0 && fits_once_others_release(heap, request.nbytes)) {
       block = heap.try_allocate(request);
@@ -40,7 +39,7 @@ bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamR
     tell_user(std::string("An allocation was left to CUDA's driver. ") + error.what());
     return false;
   }
-  if (block == 0) throw_out_of_memory(heap, request.nbytes, kUnlimited);
+  if (block == 0) return false;
   allocation.on_heap = true;
   allocation.gpu->idle.taken(request.nbytes);
   remember_allocation(block, std::move(allocation));

@@ -17,8 +17,8 @@ struct Allocation {
   std::shared_ptr<DriverPool> pool;
 };
 
-// Throws `OutOfMemory`. Any other failure of the heap gives false, and the call is then best left
-// to the driver, which has the right error code for it.
+// After a failure the call is left to the driver, which has the right error code for it. Unless the
+// limit is the cause, the driver may also have ways to make room that the heap lacks.
 bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamRef& stream);
 CUresult allocate_in_driver(const CUdeviceptr* address, Allocation allocation,
                             const std::function<CUresult()>& call);

@@ -3,11 +3,14 @@
 
 #include "frontends/shim/contexts.hpp"
 
+#include <set>
+
 #include "check/session.hpp"
 #include "driver/fence_recorder.hpp"
 #include "frontends/shim/allocations.hpp"
 #include "frontends/shim/captures.hpp"
 #include "frontends/shim/hooks.hpp"
+#include "frontends/shim/ipc.hpp"
 #include "frontends/shim/pinned.hpp"
 #include "frontends/shim/room.hpp"
 #include "heap/inspecting.hpp"
@@ -17,6 +20,8 @@
 
 namespace gpuheap::shim {
 namespace {
+
+auto& attached = *new std::multiset<CUcontext>;
 
 // This is no `CudaScope`, because the checker must take the wait for the program's own.
 CUresult wait_for(CUcontext context) {
@@ -39,7 +44,7 @@ CUresult wait_and_catch_up(Gpu& gpu) {
   return result;
 }
 
-// Returns whether any of the context's allocations lay on the heap.
+// Returns whether that took the heap's context.
 bool free_allocations_of(CUcontext context) {
   bool any = false;
   for (auto& [address, allocation] : take_allocations_of(context)) {
@@ -49,6 +54,7 @@ bool free_allocations_of(CUcontext context) {
       free_in_driver(address, allocation, [] { return CUDA_SUCCESS; });
     }
   }
+  any = unmap_opened_blocks_of(context) || any;
   forget_captures_of(context);
   forget_pinned_memory_of(context);
   return any;
@@ -69,7 +75,8 @@ void context_has_ended(Gpu& gpu) {
   gpu.driver.forget_events();
   for (Gpu* each : Gpu::all()) each->peers &= ~(std::uint64_t{1} << gpu.driver.device());
   Heap* heap = gpu.heap_if_used();
-  if (heap != nullptr && !heap->stitching() && usage(*heap).idle_bytes > 0) {
+  if (heap != nullptr && !heap->stitching() && usage(*heap).idle_bytes > 0 &&
+      allocation_hook(gpu.driver) != nullptr) {
     gpu.stop_serving("the heap's segments went with a context that the program destroyed");
   }
 }
@@ -126,6 +133,7 @@ CUresult free_and_wait(Gpu& gpu, Address block) {
 }
 
 CUresult retain_primary(const Original& original, CUcontext* context, CUdevice device) {
+  const std::lock_guard guard(context_changes);
   const CUresult result = with_room([&] { return original(context, device); });
   if (result == CUDA_SUCCESS) ++Gpu::of(device).references;
   return result;
@@ -167,6 +175,7 @@ CUresult reset_primary(const Original& original, CUdevice device) {
 }
 
 CUresult create_context(const Original& original, Word a, Word b, Word c, Word d, Word e) {
+  const std::lock_guard guard(context_changes);
   const CUresult result = with_room([&] { return original(a, b, c, d, e); });
   if (result == CUDA_SUCCESS) Gpu::of(current_context());
   return result;
@@ -183,6 +192,19 @@ CUresult destroy_context(const Original& original, CUcontext context) {
   }
   free_allocations_of(context);
   return original(context);
+}
+
+CUresult attach_context(const Original& original, CUcontext* context, unsigned flags) {
+  const std::lock_guard guard(context_changes);
+  const CUresult result = original(context, flags);
+  if (result == CUDA_SUCCESS) attached.insert(*context);
+  return result;
+}
+
+// It destroys a context to which nobody else has attached.
+CUresult detach_context(const Original& original, CUcontext context) {
+  const std::lock_guard guard(context_changes);
+  return attached.extract(context) ? original(context) : destroy_context(original, context);
 }
 
 CUresult enable_peer_access(const Original& original, CUcontext owner, unsigned flags) {

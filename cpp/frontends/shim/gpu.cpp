@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/run_folder.hpp"
+#include "check/session.hpp"
 #include "driver/gpus.hpp"
 #include "frontends/shim/room.hpp"
 #include "heap/shortage.hpp"
@@ -77,25 +78,30 @@ Heap& Gpu::heap() {
                               has_value("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1");
   if (!copies_work || nccl_registers) runtime().prefer_plain_segments();
   Heap& heap = *runtime().shared_heap(driver);
-  if (heap.stitching() && !copies_work) {
-    stop_serving("not all GPUs can reach each other's mapped pages");
-  }
+  if (!copies_work) stop_serving("not all GPUs can reach each other's mapped pages");
   if (has_value("NV_SANITIZER_INJECTION_PORT_BASE", "") ||
       has_value("CUDA_INJECTION64_PATH", "sanitizer")) {
     stop_serving("compute-sanitizer could not see the bounds of the heap's blocks");
   }
   heap_ = &heap;
-  let_others_in();
+  if (heap.stitching() && serving_) will_map_pages();
   IdleMemory::stop_at_exit();
   return heap;
 }
 
 // A copy between devices needs no word from the program, so every device that is in use has access.
 void Gpu::let_others_in() {
-  if (heap_ == nullptr || !serving_ || !heap().stitching()) return;
   for (const Gpu* other : all()) {
-    if (other != this) driver.memory().allow_peer(other->driver.device());
+    const int reader = other->driver.device();
+    if (!maps_pages_ || other == this || !can_access_peer(reader, driver.device())) continue;
+    driver.memory().allow_peer(reader);
   }
+}
+
+void Gpu::will_map_pages() {
+  const std::lock_guard guard(opening);
+  maps_pages_ = true;
+  let_others_in();
 }
 
 void Gpu::prepare_for_current_context() {
@@ -106,8 +112,11 @@ void Gpu::prepare_for_current_context() {
 
 bool Gpu::serves_current_context() {
   prepare_for_current_context();
-  heap();
-  if (!serving_) return false;
+  ignoring_errors(check::start_if_asked);
+  // A small block would keep a whole plain segment from others, and segments die with a context.
+  // Only a program that is being checked takes that risk.
+  const bool has_own_way = heap().stitching() || allocation_hook(driver) != nullptr;
+  if (!serving_ || !has_own_way) return false;
   if (driver.streams().current_context() != Context::Separate) return true;
   tell_user("What cudaMalloc gives under a second context is counted, but comes from the driver.");
   return false;
@@ -132,9 +141,7 @@ CUresult Gpu::count(std::size_t nbytes, const std::function<CUresult()>& allocat
     return result;
   };
   const CUresult result = with_room(within_limit);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && shared.stats().held_bytes + nbytes > shared.limit()) {
-    throw_out_of_memory(shared, nbytes, kUnlimited);
-  }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw_out_of_memory(shared, nbytes, kUnlimited);
   return result;
 }
 

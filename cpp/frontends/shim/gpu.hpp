@@ -21,6 +21,7 @@ class Gpu {
   // Whether the heap may serve the calling thread's context. If not, the user is told why, once.
   bool serves_current_context();
   void stop_serving(const std::string& cause);
+  void will_map_pages();
 
   // Makes a call by which the driver itself allocates, and counts that against the limit. If there
   // is no room, the heap gives up its idle memory first.
@@ -29,6 +30,7 @@ class Gpu {
 
   CudaDriver& driver;
   IdleMemory idle{*this};
+  std::atomic<std::size_t> unfenced_bytes{0};  // Freed in stream order since the last fence.
   std::atomic<int> references{0};  // To the primary context, as far as the shim has seen them.
   std::atomic<std::uint64_t> peers{
       0};  // A bit for each device that has enabled access to this one.
@@ -41,6 +43,7 @@ class Gpu {
 
   std::atomic<Heap*> heap_{nullptr};
   std::atomic<bool> serving_{true};
+  bool maps_pages_ = false;
   std::mutex counting_;
   OutsideUse counted_;
 };

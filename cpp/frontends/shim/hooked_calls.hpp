@@ -4,7 +4,7 @@
 // copies are not among them, so those go straight to the driver. A name that ends in `_ptsz` is
 // for programs that give each thread its own default stream.
 
-#define GPUHEAP_HOOKED_CALLS(X)                         \
+#define GPUHEAP_EXPORTED_CALLS(X)                       \
   X(cuGetProcAddress, get_proc_address)                 \
   X(cuGetProcAddress_v2, get_proc_address_v2)           \
                                                         \
@@ -28,7 +28,6 @@
   X(cuStreamSynchronize_ptsz, synchronize)              \
   X(cuEventSynchronize, synchronize)                    \
   X(cuCtxSynchronize, synchronize)                      \
-  X(cuCtxSynchronize_v2, synchronize)                   \
                                                         \
   X(cuMemCreate, create_physical)                       \
   X(cuMemRelease, release_physical)                     \
@@ -73,14 +72,10 @@
   X(cuGraphAddKernelNode_v2, set_node)                  \
   X(cuGraphAddMemcpyNode, set_node)                     \
   X(cuGraphAddMemsetNode, set_node)                     \
-  X(cuGraphAddNode, set_node)                           \
-  X(cuGraphAddNode_v2, set_node)                        \
-  X(cuGraphNodeSetParams, set_node)                     \
   X(cuGraphKernelNodeSetParams, set_node)               \
   X(cuGraphKernelNodeSetParams_v2, set_node)            \
   X(cuGraphMemcpyNodeSetParams, set_node)               \
   X(cuGraphMemsetNodeSetParams, set_node)               \
-  X(cuGraphExecNodeSetParams, set_node)                 \
   X(cuGraphExecKernelNodeSetParams, set_node)           \
   X(cuGraphExecKernelNodeSetParams_v2, set_node)        \
   X(cuGraphExecMemcpyNodeSetParams, set_node)           \
@@ -93,6 +88,20 @@
   X(cuDevicePrimaryCtxReset_v2, reset_primary)          \
   X(cuCtxCreate_v2, create_context)                     \
   X(cuCtxCreate_v3, create_context)                     \
-  X(cuCtxCreate_v4, create_context)                     \
   X(cuCtxDestroy_v2, destroy_context)                   \
+  X(cuCtxDestroy, destroy_context)                      \
+  X(cuCtxAttach, attach_context)                        \
+  X(cuCtxDetach, detach_context)                        \
   X(cuCtxEnablePeerAccess, enable_peer_access)
+
+// Some drivers lack these, and programs test for them with dlsym. The shim cannot export a name for
+// only some drivers, so it hooks them in the answers of cuGetProcAddress alone.
+#define GPUHEAP_NEWER_CALLS(X)        \
+  X(cuCtxSynchronize_v2, synchronize) \
+  X(cuCtxCreate_v4, create_context)   \
+  X(cuGraphAddNode, set_node)         \
+  X(cuGraphAddNode_v2, set_node)      \
+  X(cuGraphNodeSetParams, set_node)   \
+  X(cuGraphExecNodeSetParams, set_node)
+
+#define GPUHEAP_HOOKED_CALLS(X) GPUHEAP_EXPORTED_CALLS(X) GPUHEAP_NEWER_CALLS(X)

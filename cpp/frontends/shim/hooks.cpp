@@ -104,6 +104,12 @@ using namespace gpuheap::shim;  // NOLINT(google-build-using-namespace)
 void* gpuheapShimHook(const char* name, void* original) {
   const auto* found = std::ranges::find(kNames, name);
   if (found == kNames.end() || is_switched_off()) return original;
+  try {
+    cuda();
+  } catch (const Error& error) {
+    tell_user(std::string("What is taken with cudaMalloc is not on the heap. ") + error.what());
+    return original;
+  }
   const auto call = static_cast<HookedCall>(found - kNames.begin());
   originals[call] = {original, found->ends_with("_ptsz")};
   note_behind_shim();

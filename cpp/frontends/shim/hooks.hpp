@@ -95,6 +95,8 @@ CUresult release_primary(const Original&, CUdevice);
 CUresult reset_primary(const Original&, CUdevice);
 CUresult create_context(const Original&, Word, Word, Word, Word, Word);
 CUresult destroy_context(const Original&, CUcontext);
+CUresult attach_context(const Original&, CUcontext*, unsigned);
+CUresult detach_context(const Original&, CUcontext);
 CUresult enable_peer_access(const Original&, CUcontext, unsigned);
 
 }  // namespace gpuheap::shim

@@ -67,7 +67,8 @@ void IdleMemory::release_when_unused() {
     std::unique_lock lock(mutex_);
     if (unused_bytes_ >= kGranule) {
       lock.unlock();
-      // Without a context, releasing would make one. And freeing a segment waits for the device.
+      // Without a context, releasing would make one. Freeing a checked program's plain segment
+      // would wait for the device.
       const bool can_release = gpu_.driver.contexts().has_primary() && gpu_.heap().stitching();
       if (can_release) ignoring_errors([&] { release(); });
       lock.lock();

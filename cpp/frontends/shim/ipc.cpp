@@ -36,6 +36,7 @@ struct Opened {
   OpenedBlock block;
   Ticket ticket;
   Span mapped;  // For a segment, the address that the driver has opened it at.
+  CUcontext context;
   int opens = 1;
 };
 
@@ -67,6 +68,13 @@ Span map_pages(Driver& driver, PageClient& owner, const Ticket& ticket) {
   driver.memory().map(begin, pages);
   unreserve.dismiss();
   return {begin, begin + size};
+}
+
+CUresult wait_and_unmap(const Opened& last) {
+  const CUresult result = cuda().cuCtxSynchronize();
+  last.block.driver->memory().unmap(last.mapped);
+  last.block.driver->memory().unreserve(last.mapped);
+  return result;
 }
 
 }  // namespace
@@ -112,7 +120,7 @@ CUresult open_ipc_handle(const Original& original, CUdeviceptr* address, CUipcMe
   gpu->prepare_for_current_context();
   const std::lock_guard guard(mutex);
   for (auto& [begin, each] : opened) {
-    if (each.block.driver != &gpu->driver || each.ticket != ticket) continue;
+    if (each.context != current_context() || each.ticket != ticket) continue;
     ++each.opens;
     *address = begin;
     return CUDA_SUCCESS;
@@ -122,6 +130,7 @@ CUresult open_ipc_handle(const Original& original, CUdeviceptr* address, CUipcMe
     PageClient owner(ticket.server);
     if (owner.is_this_process()) return CUDA_ERROR_INVALID_CONTEXT;
     if (ticket.heap != 0) {
+      gpu->will_map_pages();
       mapped = map_pages(gpu->driver, owner, ticket);
     } else {
       owner.fetch_bytes(ticket.address).copy(handle.reserved, sizeof handle.reserved);
@@ -134,7 +143,7 @@ CUresult open_ipc_handle(const Original& original, CUdeviceptr* address, CUipcMe
   }
   *address = mapped.begin + ticket.offset;
   const OpenedBlock block{{*address, *address + ticket.nbytes}, &gpu->driver, ++blocks_opened};
-  opened.insert_or_assign(*address, Opened{block, ticket, mapped});
+  opened.insert_or_assign(*address, Opened{block, ticket, mapped, current_context()});
   return CUDA_SUCCESS;
 }
 
@@ -151,13 +160,21 @@ CUresult close_ipc_handle(const Original& original, CUdeviceptr address) {
   // pages then stay mapped.
   CUresult result = CUDA_SUCCESS;
   driver.captures().unless_open([&] {
-    result = cuda().cuCtxSynchronize();
-    if (result != CUDA_SUCCESS) return false;
-    driver.memory().unmap(last.mapped);
-    driver.memory().unreserve(last.mapped);
+    result = wait_and_unmap(last);
     return true;
   });
   return result;
+}
+
+bool unmap_opened_blocks_of(CUcontext ending) {
+  const std::lock_guard guard(mutex);
+  const auto unmap_if_its_own = [&](const auto& entry) {
+    const Opened& each = entry.second;
+    if (each.context != ending) return false;
+    if (each.ticket.heap != 0) ignoring_errors([&] { wait_and_unmap(each); });
+    return true;
+  };
+  return std::erase_if(opened, unmap_if_its_own) > 0;
 }
 
 std::optional<OpenedBlock> opened_block_around(Address address) {

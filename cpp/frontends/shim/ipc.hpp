@@ -14,4 +14,6 @@ struct OpenedBlock {
 };
 std::optional<OpenedBlock> opened_block_around(Address address);
 
+bool unmap_opened_blocks_of(CUcontext ending);  // False if there were none.
+
 }  // namespace gpuheap::shim

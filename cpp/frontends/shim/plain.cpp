@@ -14,6 +14,14 @@ bool is_any_capture_open(Gpu& gpu) {
   return gpu.driver.captures().following() && gpu.driver.captures().any_open();
 }
 
+// It takes none inside a stream's host function, nor once it has shut down.
+bool driver_takes_calls() {
+  CUstreamCaptureStatus status{};
+  const Unwatched own_calls;
+  const CUresult result = cuda().cuStreamIsCapturing(CU_STREAM_LEGACY, &status);
+  return result != CUDA_ERROR_NOT_PERMITTED && result != CUDA_ERROR_DEINITIALIZED;
+}
+
 CUresult allocate_plain(CUdeviceptr* address, std::size_t nbytes,
                         const std::function<CUresult()>& in_driver) {
   CUcontext context = current_context();
@@ -21,9 +29,11 @@ CUresult allocate_plain(CUdeviceptr* address, std::size_t nbytes,
   if (gpu == nullptr || address == nullptr || nbytes == 0 || nbytes > kUnlimited || is_bypassed()) {
     return in_driver();
   }
-  const Allocation allocation{.gpu = gpu, .nbytes = nbytes, .context = context};
   const bool serves =
       !is_any_capture_open(*gpu) && takes_work_now(kLegacyStream) && gpu->serves_current_context();
+  // A green context's memory is the primary one's.
+  if (serves) context = gpu->driver.contexts().primary();
+  const Allocation allocation{.gpu = gpu, .nbytes = nbytes, .context = context};
   if (serves && allocate_on_heap(address, allocation, kAnyStream)) return CUDA_SUCCESS;
   return allocate_in_driver(address, allocation, in_driver);
 }
@@ -61,6 +71,7 @@ CUresult allocate_pitched(const Original& original, CUdeviceptr* address, std::s
 
 CUresult free(const Original& original, CUdeviceptr address) {
   const auto in_driver = [&] { return original(address); };
+  if (!driver_takes_calls()) return in_driver();
   std::optional<Allocation> allocation = take_allocation(address);
   if (!allocation) return free_unknown(address, in_driver);
   if (!allocation->on_heap) return free_in_driver(address, *std::move(allocation), in_driver);

@@ -34,8 +34,9 @@ void DriverPool::allocated(std::size_t nbytes) {
 void DriverPool::freed(std::size_t nbytes) {
   const std::size_t used = used_bytes -= nbytes;
   if (reserved_bytes <= keeps_bytes) return;
-  reserved_bytes = std::max<std::size_t>(keeps_bytes, round_up(used, kGranule));
-  ignoring_errors([&] { gpu.idle.freed(nbytes); });
+  const std::size_t kept = std::max<std::size_t>(keeps_bytes, round_up(used, kGranule));
+  const std::size_t before = reserved_bytes.exchange(kept);
+  ignoring_errors([&] { gpu.idle.freed(before - std::min(before, kept)); });
 }
 
 std::shared_ptr<DriverPool> find_pool(CUmemoryPool handle) {
@@ -99,6 +100,7 @@ CUresult set_pool_attribute(const Original& original, CUmemoryPool handle,
   if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) pool->most_reserved_bytes = 0;
   if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
     pool->keeps_bytes = *static_cast<const cuuint64_t*>(value);
+    pool->freed(0);
   }
   return result;
 }

@@ -41,6 +41,38 @@ CUresult allocate_ordered(CUdeviceptr* address, std::size_t nbytes, CUmemoryPool
   return CUDA_SUCCESS;
 }
 
+// The heap may not name the stream later, and would have to wait for the whole device in its place.
+void fence_now(Gpu& gpu, const StreamRef& stream) {
+  LockedHeap heap(gpu.heap());
+  const Epoch epoch = heap.memory().timeline.end_epoch();
+  std::unique_ptr<Fence> fence;
+  heap.unlocked([&] { fence = stream.driver_or(gpu.driver).streams().fence(stream.handle); });
+  if (fence == nullptr) return;
+  Timeline::add_fence(*heap.memory().timeline.target(stream).stream, epoch, std::move(fence));
+}
+
+void free_in_order(Gpu& gpu, Address block, std::size_t nbytes, StreamHandle handle) {
+  constexpr std::size_t kWorthAFence = 32 * MiB;
+  CUcontext context = context_of(handle);
+  Gpu& user = *Gpu::of(context);
+  // The heap waits for the work of a separate context only if the free is made under that context.
+  const bool is_other = context != current_context();
+  if (is_other) GPUHEAP_CUDA(cuCtxPushCurrent, context);
+  const Rollback pop([&] {
+    if (is_other) cuda().cuCtxPopCurrent(&context);
+  });
+  const Context kind = user.driver.streams().current_context();
+  if (kind == Context::Separate && &user != &gpu) cuda().cuStreamSynchronize(native(handle));
+  const StreamRef stream{.handle = handle, .driver = &user != &gpu ? &user.driver : nullptr};
+  gpu.heap().used_on(block, stream);
+  gpu.heap().try_free(block);
+  const bool is_worth_it = kind == Context::Primary && handle > kLegacyStream &&
+                           (gpu.unfenced_bytes += nbytes) >= kWorthAFence;
+  if (!is_worth_it) return;
+  gpu.unfenced_bytes = 0;
+  ignoring_errors([&] { fence_now(gpu, stream); });
+}
+
 }  // namespace
 
 CUresult allocate_async(const Original& original, CUdeviceptr* address, std::size_t nbytes,
@@ -69,7 +101,7 @@ CUresult allocate_from_pool(const Original& original, CUdeviceptr* address, std:
 CUresult free_async(const Original& original, CUdeviceptr address, CUstream stream) {
   const auto in_driver = [&] { return original(address, stream); };
   const StreamHandle handle = original.resolve(stream);
-  if (!takes_work_now(handle)) {
+  if (!takes_work_now(handle) || Gpu::of(context_of(handle)) == nullptr) {
     // The driver refuses it, as it refuses to capture the free of any block but a graph's own.
     return in_driver();
   }
@@ -78,15 +110,7 @@ CUresult free_async(const Original& original, CUdeviceptr address, CUstream stre
   if (!allocation->on_heap) return free_in_driver(address, *std::move(allocation), in_driver);
 
   Gpu& gpu = *allocation->gpu;
-  CUcontext context = context_of(handle);
-  Gpu* user = Gpu::of(context);
-  if (user != nullptr && user->driver.contexts().is_primary(context)) {
-    gpu.heap().used_on(address,
-                       {.handle = handle, .driver = user != &gpu ? &user->driver : nullptr});
-  } else {
-    cuda().cuStreamSynchronize(native(handle));  // The heap's fences do not reach that context.
-  }
-  gpu.heap().try_free(address);
+  free_in_order(gpu, address, allocation->nbytes, handle);
   if (allocation->pool != nullptr) {
     allocation->pool->freed(allocation->nbytes);
   } else {

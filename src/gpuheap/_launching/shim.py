@@ -46,7 +46,7 @@ def load() -> None:
         ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
         return
     if folder := _folder():
-        ctypes.CDLL(str(folder / _DRIVER))
+        ctypes.CDLL(str(_links_in(folder) / _DRIVER))
 
 
 def _folder() -> Path | None:
@@ -60,15 +60,27 @@ def _folder() -> Path | None:
     folder = cache.directory() / f"shim-{name}"
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
+        _links_in(folder).mkdir(parents=True, exist_ok=True)
         # The driver's link comes first, so that no other process finds a shim without it.
         for link, target in (_LINK_TO_DRIVER, driver), (_DRIVER, shim), ("libcuda.so", shim):
             with contextlib.suppress(FileExistsError):
-                (folder / link).symlink_to(target)
+                (_links_in(folder) / link).symlink_to(target)
     except OSError as error:
         raise cache.unusable(folder.parent, str(error)) from error
     if not cache.is_trusted(folder):
         raise cache.unusable(folder, "other users can write to it")
     return folder
+
+
+def _links_in(folder: Path) -> Path:
+    """Return a subfolder that the dynamic loader searches, but no linker or build script.
+
+    They would take the shim for the driver, and miss most of its symbols.
+    """
+    version = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2]
+    if [int(part) for part in version.split(".")[:2]] < [2, 37]:
+        return folder / "tls"
+    return folder / "glibc-hwcaps/x86-64-v2" if os.uname().machine == "x86_64" else folder
 
 
 def _find_driver() -> Path | None:

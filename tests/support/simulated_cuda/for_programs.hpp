@@ -81,6 +81,8 @@ inline void answer(const cuCtxDestroy_v2_params& p) {
   if (contexts[top_context] == p.ctx) --top_context;
 }
 
+inline void answer(const cuCtxDetach_params& p) { answer(cuCtxDestroy_v2_params{p.ctx}); }
+
 inline void answer(const cuMemGetAddressRange_v2_params& p) {
   const auto* mapping = mapping_around(p.dptr);
   require(mapping != nullptr, CUDA_ERROR_NOT_FOUND);

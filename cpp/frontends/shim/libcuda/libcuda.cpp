@@ -24,7 +24,7 @@
   [[gnu::used]] static void* slot_##name asm("slot_" #name);                                    \
   asm(".pushsection .text\n .balign 16\n .globl " #name "\n .type " #name ", %function\n" #name \
       ":\n" GPUHEAP_JUMP("slot_" #name) ".popsection");
-GPUHEAP_HOOKED_CALLS(GPUHEAP_EXPORT)
+GPUHEAP_EXPORTED_CALLS(GPUHEAP_EXPORT)
 
 // gpuheap's own calls go through this handle, since a look-up in this library would find the hooks.
 extern "C" {
@@ -69,7 +69,9 @@ void* target_of(const char* name, FindHook find_hook) {
   }
 #define GPUHEAP_FILL(name, handler) \
   slot_##name = target_of(#name, reinterpret_cast<FindHook>(find_hook));
-  GPUHEAP_HOOKED_CALLS(GPUHEAP_FILL)
+  GPUHEAP_EXPORTED_CALLS(GPUHEAP_FILL)
+#define GPUHEAP_ANNOUNCE(name, handler) target_of(#name, reinterpret_cast<FindHook>(find_hook));
+  GPUHEAP_NEWER_CALLS(GPUHEAP_ANNOUNCE)
   dlerror();  // A symbol that the driver lacks is no error of the program's.
 }
 
