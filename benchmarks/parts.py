@@ -28,6 +28,7 @@ MODULES = {
     "kernel_pressure": "benchmarks.kernel_pressure",
     "checker_corpus": "benchmarks.checker_corpus",
     "checker_jobs": "benchmarks.checker_jobs",
+    "checker_native": "benchmarks.checker_native",
     "report": "benchmarks.report_speed",
     "import": "benchmarks.import_speed",
 }

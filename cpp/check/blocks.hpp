@@ -64,8 +64,9 @@ struct Checked {
   std::vector<Use> uses;             // The latest on each track.
   std::vector<CallSiteId> given_to;  // The launches that had a pointer to it.
   std::vector<CallSiteId> given_to_after_free;
-  bool named = false;  // Some work has referred to it, so it is not reported as unused.
-  Span written;        // From the first byte that a copy or a fill has written to the last.
+  bool named = false;            // Some work has referred to it, so it is not reported as unused.
+  std::uint64_t used_until = 0;  // The serial of the newest block when work last referred to it.
+  Span written;  // From the first byte that a copy or a fill has written to the last.
 
   // Kept by `Quarantine`.
   Clock last_work;         // The latest work that could have used the block when it was freed.

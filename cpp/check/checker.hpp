@@ -1,6 +1,7 @@
 #pragma once
 
 #include "check/allocations.hpp"
+#include "check/context_end.hpp"
 #include "check/frees.hpp"
 #include "check/verifier.hpp"
 
@@ -31,7 +32,12 @@ class Checker final : public AllocationHook {
       if (block == nullptr) return;
       if (stream.kind == StreamKind::Device) block->own = kNoTrack;
       if (block->own == kNoTrack) return;
-      add_once(block->declared, state_.order.track({&device, stream.handle}).now.track);
+      Track& user = state_.order.track({&device, stream.handle});
+      add_once(block->declared, user.now.track);
+      // This is cudaFreeAsync, which must follow every use, those on the block's first stream too.
+      if (block->library != Library::Cuda || state_.rounds.capturing()) return;
+      Order::learn_kind(user);
+      block->own = user.now.track;
     });
   }
 
@@ -69,6 +75,20 @@ class Checker final : public AllocationHook {
 
   // Waits for the program's work, and tests every block. The `last` call also ends the checking.
   void verify(bool last) { check::verify(state_, waits_, last); }
+
+  // The device's heaps must have been let go.
+  void forget_context(Driver& driver) {
+    check::forget_context(state_, waits_, driver);
+    observer_->graph_made(0, 0);
+  }
+
+  // It makes no call to the driver, and so works after the last check too.
+  void find_lost_blocks(const Driver* only) {
+    const State::Lock lock(state_);
+    if (state_.coverage.blocks == 0 || !state_.coverage.stopped_by.empty()) return;
+    state_.lost_blocks.find(only);
+    state_.evidence.save(state_.coverage);
+  }
 
   [[nodiscard]] std::string evidence() {
     const State::Lock lock(state_);

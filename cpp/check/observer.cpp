@@ -1,3 +1,4 @@
+#include "check/per_thread.hpp"
 #include "check/work_check.hpp"
 #include "record/ring.hpp"
 
@@ -6,7 +7,7 @@ namespace {
 
 using Kind = Work::Kind;
 
-thread_local WorkUnderWay under_way;
+const PerThread<WorkUnderWay> under_way;
 
 bool is_timed(const Work& work) { return work.kind == Kind::Upload || work.kind == Kind::Download; }
 
@@ -16,7 +17,7 @@ class Observer final : public WorkObserver {
 
   void before(const Work& work) noexcept override {
     const StackId stack = current_stack(/*under_foreign_lock=*/true);
-    WorkUnderWay& now = under_way;
+    WorkUnderWay& now = *under_way;
     now.clear();
     state_.run([&] {
       ++state_.coverage.watched_work;
@@ -24,6 +25,7 @@ class Observer final : public WorkObserver {
       now.site = state_.call_sites.id_of({work.kind, work.name, stack});
       const References& references = finder_.find(work, now.site);
       for (const Reference& reference : references) reference.block->named = true;
+      state_.lost_blocks.note_work(work, references, state_.coverage.blocks);
       if (work.capture != kNoCapture) return finder_.note_capture(work.capture, references);
       WorkCheck(state_, work, now).before(references);
     });
@@ -32,12 +34,13 @@ class Observer final : public WorkObserver {
   }
 
   void after(const Work& work, bool queued) noexcept override {
-    WorkUnderWay& now = under_way;
+    WorkUnderWay& now = *under_way;
     const std::int64_t took = is_timed(work) ? now_ns() - now.began_ns : 0;
     const bool runs = queued && work.capture == kNoCapture;
     const std::optional<Content> content = runs ? host_content_of(work) : std::nullopt;
     state_.run([&] {
       WorkCheck(state_, work, now).after(queued);
+      if (runs && work.kind == Kind::Upload) state_.lost_blocks.note_addresses_in(work.from);
       CopyAdvisor& copies = state_.copies;
       if (content && work.kind == Kind::Upload) copies.uploaded({now.site, *content, took});
       if (content && work.kind != Kind::Upload) copies.downloaded({now.site, *content, took});
@@ -80,6 +83,10 @@ class Observer final : public WorkObserver {
   }
 
   void will_queue_host_function() noexcept override { state_.streams_call_host = true; }
+
+  void will_tell_host(Queue queue) noexcept override {
+    state_.run([&] { state_.order.will_tell_host(queue); });
+  }
 
   void count_captures(int more) noexcept override {
     state_.run([&] { state_.rounds.count_captures(more); });

@@ -114,6 +114,19 @@ class Order {
     events_.erase(found);
   }
 
+  // Nothing says whether or when the program hears of it. So such work may be done as far as a race
+  // goes, and is never taken for done where that would let poison be written.
+  void will_tell_host(Queue queue) {
+    Track& teller = track(queue);
+    advance(teller);
+    merge(told_, teller);
+  }
+
+  [[nodiscard]] bool host_may_know_of(Moment moment) const {
+    const auto found = std::ranges::find(told_, moment.track, &Moment::track);
+    return found != told_.end() && found->tick >= moment.tick;
+  }
+
   // Whether `earlier` is sure to be done before the next work on `later` begins.
   [[nodiscard]] bool precedes(Moment earlier, const Track& later) const {
     if (earlier.track == later.now.track || known_done(earlier)) return true;
@@ -181,6 +194,7 @@ class Order {
   std::map<Key, TrackId> ids_;
   std::unordered_map<Address, Clock> events_;
   Clock of_destroyed_;
+  Clock told_;
   std::unordered_map<TrackId, std::uint64_t> done_;  // The last tick that the host saw done.
   TrackId last_id_ = kNoTrack;
 };

@@ -12,6 +12,8 @@ namespace {
 // elements need. The alignments that are defaults are taken for no demand.
 std::size_t guarded_alignment(const Request& request, const Driver& driver) {
   constexpr std::size_t kWidestLoad = 16;
+  // Textures and NVIDIA's libraries count on all of cudaMalloc's alignment.
+  if (request.library == Library::Cuda) return request.alignment;
   if (request.library == Library::Buffers && request.alignment > kMinAlignment) {
     return request.alignment;
   }

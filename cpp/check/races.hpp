@@ -54,6 +54,7 @@ class Races {
   };
 
   void report(const Case& race) {
+    if (order_.host_may_know_of(race.use.moment)) return;
     const Checked& block = *race.block;
     evidence_.add({"race", &block, block.layout.span, race.use.site, {}, race.use.sure});
   }

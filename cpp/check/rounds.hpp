@@ -52,6 +52,7 @@ class StreamRounds : public Rounds {
   }
 
   void add_device(Driver& driver) { devices_.insert(&driver); }
+  void remove_device(Driver& driver) { devices_.erase(&driver); }
   void will_destroy(const Track& track) {
     if (!track.unfenced || !watching_) return;
     std::unique_ptr<Fence> last;

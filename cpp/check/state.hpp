@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "check/copy_advisor.hpp"
 #include "check/faults.hpp"
+#include "check/lost_blocks.hpp"
 #include "check/quarantine.hpp"
 #include "check/races.hpp"
 
@@ -103,6 +104,7 @@ class State {
   Races races{order, evidence};
   Faults faults{sweeps, evidence};
   CopyAdvisor copies{evidence};
+  LostBlocks lost_blocks{blocks, evidence};
 
  private:
   void run_later_tasks() {

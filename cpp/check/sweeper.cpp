@@ -2,7 +2,8 @@
 
 #include <atomic>
 
-#include "driver/cuda/api.hpp"
+#include "base/error.hpp"
+#include "driver/cuda/cuda_driver.hpp"
 
 namespace gpuheap {
 namespace {
@@ -33,11 +34,19 @@ class HostSweeper final : public Sweeper {
 
 class CudaSweeper final : public Sweeper {
  public:
-  CudaSweeper(Driver& driver, CUcontext context, CUfunction kernel)
-      : driver_(driver),
-        context_(context),
-        kernel_(kernel),
-        aside_(driver.streams().create_stream()) {}
+  CudaSweeper(CudaDriver& driver, const void* image)
+      : driver_(driver), context_(driver.contexts().primary()) {
+    const CudaScope scope(context_);
+    CUmodule module = nullptr;
+    GPUHEAP_CUDA(cuModuleLoadData, &module, image);
+    GPUHEAP_CUDA(cuModuleGetFunction, &kernel_, module, "gpuheap_sweep");
+    aside_ = driver.streams().create_stream();
+  }
+  CudaSweeper(const CudaSweeper&) = delete;
+  CudaSweeper& operator=(const CudaSweeper&) = delete;
+  ~CudaSweeper() override {
+    ignoring_errors([&] { driver_.streams().destroy_stream(aside_); });
+  }
 
   void queue(const sweep::Sweep& sweep, StreamHandle stream) override {
     constexpr unsigned kThreads = 256;
@@ -57,8 +66,8 @@ class CudaSweeper final : public Sweeper {
  private:
   Driver& driver_;
   CUcontext context_;
-  CUfunction kernel_;
-  StreamHandle aside_;
+  CUfunction kernel_ = nullptr;
+  StreamHandle aside_ = kDefaultStream;
   // Every driver for CUDA 12 has both.
   decltype(&cuLaunchKernel) launch_ =
       reinterpret_cast<decltype(launch_)>(optional_cuda_call("cuLaunchKernel"));
@@ -72,9 +81,8 @@ std::unique_ptr<Sweeper> host_sweeper(Driver& driver) {
   return std::make_unique<HostSweeper>(driver);
 }
 
-std::unique_ptr<Sweeper> cuda_sweeper(Driver& driver, Address context, Address kernel) {
-  return std::make_unique<CudaSweeper>(driver, static_cast<CUcontext>(pointer_to(context)),
-                                       static_cast<CUfunction>(pointer_to(kernel)));
+std::unique_ptr<Sweeper> cuda_sweeper(Driver& driver, const void* image) {
+  return std::make_unique<CudaSweeper>(static_cast<CudaDriver&>(driver), image);
 }
 
 }  // namespace gpuheap

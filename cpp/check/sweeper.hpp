@@ -19,7 +19,7 @@ class Sweeper {
 };
 
 std::unique_ptr<Sweeper> host_sweeper(Driver& driver);
-// `kernel` is the CUfunction of gpuheap_sweep in the device's primary context.
-std::unique_ptr<Sweeper> cuda_sweeper(Driver& driver, Address context, Address kernel);
+// `image` is the machine code of gpuheap_sweep. The sweeper lasts as long as the heap's context.
+std::unique_ptr<Sweeper> cuda_sweeper(Driver& driver, const void* image);
 
 }  // namespace gpuheap

@@ -91,6 +91,14 @@ class Sweeps {
     devices_.emplace(&driver, Device{std::move(sweeper), new (pointer_to(*memory)) Pinned{}});
   }
 
+  // No sweep may still be running there.
+  void remove_device(Driver& driver) {
+    const auto device = devices_.extract(&driver);
+    if (!device) return;
+    const Address memory = address_of(device.mapped().pinned);
+    driver.memory().free_pinned({memory, memory + kGranule});
+  }
+
   [[nodiscard]] bool knows(Driver& driver) const { return devices_.contains(&driver); }
 
   void send(const Batch& batch, Queue queue) {

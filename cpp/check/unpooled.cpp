@@ -1,8 +1,11 @@
+#include "check/unpooled.hpp"
+
 #include <list>
 
 #include "base/error.hpp"
-#include "check/session.hpp"
+#include "check/padded_blocks.hpp"
 #include "driver/known_captures.hpp"
+#include "heap/allocation_hook.hpp"
 #include "runtime/runtime.hpp"
 
 namespace gpuheap::check {
@@ -146,7 +149,7 @@ void start_with() {
 
 }  // namespace
 
-void start_unpooled(bool new_addresses) {
+void set_unpooled_hooks(bool new_addresses) {
   new_addresses ? start_with<NewAddresses>() : start_with<Segments>();
 }
 

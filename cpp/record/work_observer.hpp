@@ -72,6 +72,8 @@ class WorkObserver {
   virtual void saw_done(Address event) noexcept = 0;
   virtual void will_destroy(Queue queue) noexcept = 0;
   virtual void will_queue_host_function() noexcept = 0;  // On a GPU, whose queues can fill up.
+  // The stream is to call the host or store a flag, by which the program can learn of its progress.
+  virtual void will_tell_host(Queue queue) noexcept = 0;
 
   virtual void count_captures(int more) noexcept = 0;
   // A capture, a graph and an executable graph are each known by a number. `from` is zero for one

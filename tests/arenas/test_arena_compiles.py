@@ -4,7 +4,6 @@ import pytest
 
 import gpuheap
 from gpuheap._base import nvrtc
-from gpuheap._checking import gpu
 from gpuheap.arenas import service_kernel
 from support.kernels import SOURCE
 from support.processes import output_of
@@ -14,7 +13,7 @@ from support.processes import output_of
 def test_headers_compile_with_nvrtc(architecture):
     for source, kernel in (
         (service_kernel.SOURCE, b"serve_arena"),
-        (gpu.SOURCE, b"gpuheap_sweep"),
+        (b"#include <gpuheap/detail/sweep.cuh>", b"gpuheap_sweep"),
         (SOURCE.read_bytes(), b"diverge"),
     ):
         image = nvrtc.compile_kernel(source, architecture)

@@ -205,9 +205,10 @@ def test_unpooled_block_is_the_drivers_own_to_the_byte_and_until_its_free(checke
         print(bounds_of(address) is None)
     """
     (tmp_path / "program.py").write_text(textwrap.dedent(program))
+    # The shim gives the bounds of the heap's own blocks too, but their memory outlasts the free.
     for options, wanted in ([], "False"), (["--unpooled"], "True"):
         command = [sys.executable, "-m", "gpuheap", "run", *options, tmp_path / "program.py"]
         ran = subprocess.run(
             command, env=environment(**checked_cuda), capture_output=True, text=True, timeout=200
         )
-        assert ran.stdout.split() == [wanted, wanted], ran.stderr
+        assert ran.stdout.split() == ["True", wanted], ran.stderr

@@ -6,6 +6,7 @@ One that goes through many forms of a call yields after each, and what is new is
 import contextlib
 import ctypes
 import json
+import os
 import sys
 import types
 
@@ -14,6 +15,7 @@ import numpy
 import gpuheap
 from gpuheap._checking import gpu
 from support.cuda_calls import capture, copy_of_rows, cuda, made_by
+from support.cupti_headers import wheel_file
 from support.devices import Latch
 from support.launches import CudaLaunches
 
@@ -384,7 +386,7 @@ class Profiler:
     """Another subscriber of CUPTI."""
 
     def __init__(self):
-        self._cupti = ctypes.CDLL(next(gpu._cupti_libraries()))
+        self._cupti = ctypes.CDLL(os.environ.get("GPUHEAP_CUPTI") or wheel_file("libcupti.so.13"))
         self._handle, self._callback = ctypes.c_void_p(), ctypes.CFUNCTYPE(None)(lambda: None)
 
     def start(self):
@@ -410,7 +412,8 @@ def race_after_pytorchs_profiler(wrong):
     module = types.SimpleNamespace(
         _prepare_profiler=profiler.start, _disable_profiler=profiler.stop
     )
-    sys.modules["torch.autograd.profiler"] = module
+    sys.modules[gpu.PROFILER] = module
+    gpu.give_way_to_profiler()
     current = types.SimpleNamespace(query=cuda("cuStreamQuery", DEFAULT_STREAM))
     sys.modules["torch"] = types.SimpleNamespace(
         cuda=types.SimpleNamespace(current_stream=lambda: current)

@@ -29,6 +29,7 @@ using CallTable = std::initializer_list<std::pair<std::string_view, CallDecoder>
 extern const CallTable kWorkCalls;
 extern const CallTable kOrderCalls;
 void decode_graph_edit(const CudaCall& call);
+void tell_host(const CudaCall& call);  // For a call that takes its stream first.
 
 bool can_describe_kernels();  // Drivers before CUDA 12.4 do not tell a kernel's parameters.
 

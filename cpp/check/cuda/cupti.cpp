@@ -96,12 +96,10 @@ void number_the_calls() {
 
 }  // namespace
 
-void watch_cuda_calls(const std::string& cupti_path) {
+void watch_cuda_calls(void* cupti_library) {
   if (subscriber != nullptr) return;
   if (!can_describe_kernels()) throw Error("The NVIDIA driver is older than CUDA 12.4.");
-  if (library == nullptr) library = dlopen(cupti_path.c_str(), RTLD_NOW);
-  if (library == nullptr) throw Error(std::string("CUPTI cannot be loaded (") + dlerror() + ").");
-  const Waiting waiting;  // CUPTI may wait for streams or callbacks, which may need the GIL.
+  library = cupti_library;
   void* ours = nullptr;
   require(cupti("cuptiSubscribe", &ours, &on_call, nullptr), "cuptiSubscribe");
   Rollback unsubscribe([&] { cupti("cuptiUnsubscribe", ours); });
@@ -118,7 +116,6 @@ void watch_cuda_calls(const std::string& cupti_path) {
 
 void stop_watching_cuda_calls() {
   if (subscriber == nullptr) return;
-  const Waiting waiting;
   // It fails if another tool has shut CUPTI down, and there is then nothing left to stop.
   cupti("cuptiUnsubscribe", std::exchange(subscriber, nullptr));
 }

@@ -43,7 +43,11 @@ void free_memory(Call call) {
   if (!call.over) call.observer.driver_will_free(call.argument(0));
 }
 
-void queue_host_function(Call call) { call.observer.will_queue_host_function(); }
+// XLA frees a block once a host function on another stream has said that its transfer is done.
+void queue_host_function(Call call) {
+  call.observer.will_queue_host_function();
+  tell_host(call);
+}
 
 // Captures and graphs.
 
@@ -71,6 +75,11 @@ void derive_graph(Call call) {
   if (call.succeeded) call.observer.graph_made(*call.argument<const Address*>(0), call.argument(1));
 }
 
+// A graph that was moved into another goes with that one, and a new graph may get its handle.
+void create_graph(Call call) {
+  if (call.succeeded) call.observer.graph_made(*call.argument<const Address*>(0), 0);
+}
+
 void destroy_graph(Call call) {
   if (!call.over) call.observer.graph_made(call.argument(0), 0);
 }
@@ -79,6 +88,12 @@ void destroy_graph(Call call) {
 
 void decode_graph_edit(Call call) {
   if (call.succeeded) call.observer.graph_made(0, 0);
+}
+
+// It counts from the start of the call, since the stream may tell before the call has returned.
+void tell_host(Call call) {
+  const Queue queue = call.queue(call.argument(0));
+  if (!call.over && !is_captured(queue)) call.observer.will_tell_host(queue);
 }
 
 bool joins_default_stream(Queue queue) {
@@ -131,6 +146,7 @@ const CallTable kOrderCalls{
     {"cuStreamBeginCaptureToGraph", begin_capture},
     {"cuStreamBeginRecaptureToGraph", begin_capture},
     {"cuStreamEndCapture", end_capture},
+    {"cuGraphCreate", create_graph},
     {"cuGraphClone", derive_graph},
     {"cuGraphInstantiate_v2", derive_graph},
     {"cuGraphInstantiateWithFlags", derive_graph},

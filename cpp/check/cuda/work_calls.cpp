@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "check/cuda/call.hpp"
+#include "check/per_thread.hpp"
 #include "driver/cuda/api.hpp"
 
 namespace gpuheap {
@@ -44,14 +45,14 @@ class PendingWork {
 
   std::optional<Work> work_;
 };
-thread_local PendingWork pending;
+const PerThread<PendingWork> pending;
 
 // Launches.
 
 void launch(Call call, Address handle, StreamHandle stream, void** arguments, void** extra) {
-  pending.tell(call, stream, [&](Work& work) {
+  pending->tell(call, stream, [&](Work& work) {
     work.kind = Kind::Kernel;
-    work.name = read_launch(handle, call.symbol, arguments, extra, pending.words);
+    work.name = read_launch(handle, call.symbol, arguments, extra, pending->words);
   });
 }
 
@@ -70,7 +71,7 @@ void launch_with_configuration(Call call) {
 }
 
 void launch_graph(Call call) {
-  pending.tell(call, call.argument(1), [&](Work& work) {
+  pending->tell(call, call.argument(1), [&](Work& work) {
     work.kind = Kind::Graph;
     work.graph = call.argument(0);
   });
@@ -109,7 +110,7 @@ void describe_copy(Work& work, bool has_stream) {
 
 template <std::size_t kFrom, std::size_t kCount, std::size_t kStream>
 void copy_bytes(Call call) {
-  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending->tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.to = {call.argument(0), call.argument(kCount)};
     work.from = {call.argument(kFrom), call.argument(kCount)};
     describe_copy(work, kStream != kNoStream);
@@ -118,7 +119,7 @@ void copy_bytes(Call call) {
 
 template <std::size_t kStream>
 void copy_rows(Call call) {
-  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending->tell(call, stream_of<kStream>(call), [&](Work& work) {
     const auto* copy = call.argument<const CUDA_MEMCPY2D*>(0);
     if (copy == nullptr || copy->dstMemoryType == CU_MEMORYTYPE_ARRAY ||
         copy->srcMemoryType == CU_MEMORYTYPE_ARRAY) {
@@ -139,7 +140,7 @@ void copy_rows(Call call) {
 
 template <std::size_t kElement, std::size_t kStream>
 void fill_bytes(Call call) {
-  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending->tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.kind = Kind::Fill;
     work.to = {call.argument(0), call.argument(2) * kElement};
   });
@@ -147,7 +148,7 @@ void fill_bytes(Call call) {
 
 template <std::size_t kElement, std::size_t kStream>
 void fill_rows(Call call) {
-  pending.tell(call, stream_of<kStream>(call), [&](Work& work) {
+  pending->tell(call, stream_of<kStream>(call), [&](Work& work) {
     work.kind = Kind::Fill;
     work.to = {call.argument(0), call.argument(3) * kElement, call.argument(4), call.argument(1)};
   });
@@ -156,12 +157,17 @@ void fill_rows(Call call) {
 // The blocks of such a call are not looked for, but its stream has work that a fence must cover.
 template <std::size_t kStream>
 void unknown_work(Call call) {
-  pending.tell(call, stream_of<kStream>(call), [](Work& /*work*/) {});
+  pending->tell(call, stream_of<kStream>(call), [](Work& /*work*/) {});
 }
 
 // Like `unknown_work`, for the calls that take their stream first.
 void access_word(Call call) {
-  pending.tell(call, call.argument(0), [](Work& /*work*/) {});
+  pending->tell(call, call.argument(0), [](Work& /*work*/) {});
+}
+
+void store_word(Call call) {
+  access_word(call);
+  tell_host(call);
 }
 
 }  // namespace
@@ -212,8 +218,8 @@ const CallTable kWorkCalls{
     {"cuMemcpyWithAttributesAsync", unknown_work<4>},
     {"cuMemcpy3DWithAttributesAsync", unknown_work<2>},
     {"cuMemBatchDecompressAsync", unknown_work<4>},
-    {"cuStreamWriteValue32_v2", access_word},
-    {"cuStreamWriteValue64_v2", access_word},
+    {"cuStreamWriteValue32_v2", store_word},
+    {"cuStreamWriteValue64_v2", store_word},
     {"cuStreamWaitValue32_v2", access_word},
     {"cuStreamWaitValue64_v2", access_word},
     {"cuStreamBatchMemOp_v2", access_word},

@@ -1,6 +1,7 @@
 #include "gpuheap/gpuheap.h"
 
 #include "base/error.hpp"
+#include "check/session.hpp"
 #include "driver/choice.hpp"
 #include "record/events.hpp"
 #include "transfer/pointers.hpp"
@@ -46,6 +47,7 @@ gpuheapResult allocate(void** ptr, size_t size, const StreamRef& stream) {
   return guarded([&] {
     require(ptr != nullptr, "ptr");
     *ptr = nullptr;
+    check::start_if_asked();
     *ptr = pointer_to(allocate_pointer(current_device(default_driver()), size, stream));
   });
 }

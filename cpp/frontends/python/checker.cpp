@@ -6,11 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/error.hpp"
-#include "check/cuda/cupti.hpp"
 #include "check/session.hpp"
 #include "frontends/python/bindings.hpp"
-#include "frontends/python/interrupts.hpp"
 
 namespace gpuheap::bindings {
 namespace {
@@ -19,32 +16,13 @@ constexpr std::array kDriverKinds{DriverKind::Cuda, DriverKind::Host};
 
 nb::handle find_arguments;  // For the life of the process.
 
-// `prepare_gpu` gives the context and the kernel, or None.
-void start(bool precise, bool guard, bool guard_before, nb::handle prepare_gpu,
+void start(bool precise, bool guard, bool guard_before, const nb::bytes& cuda_folders,
            nb::handle arguments_of) {
   check::GuardMode guard_mode = check::GuardMode::RedZones;
   if (guard || guard_before)
     guard_mode = guard ? check::GuardMode::GuardAfter : check::GuardMode::GuardBefore;
   find_arguments = arguments_of.inc_ref();
-  check::start({guard_mode, precise}, [prepare = prepare_gpu.inc_ref()](Driver& driver) {
-    if (kind_of(driver) == DriverKind::Host) return host_sweeper(driver);
-    std::optional<std::pair<Address, Address>> loaded;
-    bool answered = false;
-    call_python([&] {
-      loaded = nb::cast<decltype(loaded)>(prepare(driver.device()));
-      answered = true;
-    });
-    if (!answered) throw Error("The loading of the checker's kernel was interrupted.");
-    return loaded ? cuda_sweeper(driver, loaded->first, loaded->second) : nullptr;
-  });
-}
-
-// The checker must never believe that it hears of calls while it does not.
-void watch_calls(const std::optional<nb::bytes>& cupti) {
-  WorkObserver& observer = check::checker(DriverKind::Cuda)->observer();
-  if (!cupti) observer.set_watching(false);
-  cupti ? watch_cuda_calls(cupti->c_str()) : stop_watching_cuda_calls();
-  if (cupti) observer.set_watching(true);
+  check::start({guard_mode, precise}, cuda_folders.c_str());
 }
 
 nb::bytes evidence() {
@@ -80,10 +58,16 @@ void queue_function(Driver& driver, StreamHandle stream, nb::handle function,
 void bind_checker(nb::module_& module) {
   module.def("start_checker", &start);
   module.def("start_unpooled", &check::start_unpooled);
-  module.def("watch_cuda_calls", &watch_calls, "cupti"_a.none());
-  module.def("verify", [](bool last) {
-    for (const DriverKind kind : kDriverKinds) check::checker(kind)->verify(last);
+  module.def("try_watching", [] { return check::cuda_tools().try_watching(); });
+  module.def("stop_watching", [] { return check::cuda_tools().stop_watching(); });
+  module.def("note_unwatched", [](const std::string& when, const std::string& cause) {
+    check::cuda_tools().note_unwatched(when, cause);
   });
+  module.def("checker_gaps", [] {
+    const std::string lines = check::cuda_tools().gaps();
+    return nb::bytes(lines.data(), lines.size());
+  });
+  module.def("verify", &check::verify_all);
   module.def("evidence", &evidence);
   module.def("demangle", &demangle);
 }

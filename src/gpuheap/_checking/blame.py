@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpuheap._analysis.findings import Finding, Mention, gravest_first
 from gpuheap._checking import wording
+from gpuheap._checking.callers import Caller
 from gpuheap._checking.evidence import Block, CallSite, Evidence, Tally
 
 # Data may match the poison at the very edge of what was overwritten.
@@ -23,9 +24,22 @@ def findings_of(
     alike: dict[object, list[Tally]] = {}
     for evidence in processes:
         for tally in filter(wanted, _believed(evidence.tallies)):
-            alike.setdefault(_story(tally), []).append(tally)
+            if not _is_a_librarys_business(tally):
+                alike.setdefault(_story(tally), []).append(tally)
     told = (_finding(_folded(tallies), command) for tallies in alike.values())
     return gravest_first(finding for finding in told if finding is not None)
+
+
+def _is_a_librarys_business(tally: Tally) -> bool:
+    """Libraries keep workspaces for good, and use them or not as they see fit."""
+    block = tally.block
+    by_library = tally.culprit is not None and tally.culprit.caller is Caller.LIBRARY
+    if block is None:
+        return by_library and tally.what not in wording.KINDS
+    if tally.what == "unused":
+        return block.library == "cuda" and block.caller is not Caller.PROGRAM
+    is_harmless = tally.what == "lost" or (tally.what == "unwritten" and by_library)
+    return is_harmless and block.caller is Caller.LIBRARY
 
 
 def _believed(tallies: list[Tally]) -> Iterator[Tally]:
@@ -105,7 +119,7 @@ def _finding(tally: Tally, command: list[str]) -> Finding | None:
     block, culprit = tally.block, tally.culprit
     # A graph is blamed by the kernel in it that has the pointer.
     runner = tally.earlier if tally.what == "replay" else culprit
-    has_offset = block is not None and tally.what not in ("race", "replay", "trap", "fault")
+    has_offset = block is not None and tally.what not in ("race", "replay", "trap", "fault", "lost")
     return Finding(
         kind=wording.KINDS[tally.what],
         severity="error" if tally.sure else "warning" if tally.what == "unwritten" else "advice",

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from gpuheap import _core
 from gpuheap._analysis.calls import Site
 from gpuheap._base.blaming import innermost_own
-from gpuheap._base.frames import read_stack
+from gpuheap._base.frames import Frame, read_stack
+from gpuheap._checking.callers import Caller, caller_of
 
 # In the order of `Work::Kind` in cpp/record/work_observer.hpp.
 _WORK_KINDS = "kernel", "function", "graph", "upload", "download", "copy", "fill", "call"
@@ -32,6 +33,7 @@ class Block(NamedTuple):
     library: str
     allocated_at: Site | None
     freed_at: Site | None
+    caller: Caller = Caller.UNKNOWN
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +47,7 @@ class CallSite(NamedTuple):
     name: str | None
     symbol: str | None
     site: Site | None
+    caller: Caller = Caller.UNKNOWN
 
 
 class Tally(NamedTuple):
@@ -121,14 +124,15 @@ def _tally(fields: Iterator[str]) -> Tally:
 
 
 def _block(fields: Iterator[str]) -> Block:
-    return Block._make([*_numbers(fields, 5), next(fields), _site(fields), _site(fields)])
+    head = *_numbers(fields, 5), next(fields)
+    allocation, free = read_stack(fields), read_stack(fields)
+    return Block._make([*head, _site(allocation), _site(free), caller_of(allocation)])
 
 
 def _call_site(fields: Iterator[str]) -> CallSite:
-    (kind, has_symbol), symbol, site = _numbers(fields, 2), next(fields), _site(fields)
-    if not has_symbol:
-        return CallSite(_WORK_KINDS[kind], None, None, site)
-    return CallSite(_WORK_KINDS[kind], _demangled(symbol), symbol, site)
+    (kind, has_symbol), symbol, stack = _numbers(fields, 2), next(fields), read_stack(fields)
+    call = CallSite(_WORK_KINDS[kind], None, None, _site(stack), caller_of(stack))
+    return call._replace(name=_demangled(symbol), symbol=symbol) if has_symbol else call
 
 
 def _demangled(symbol: str) -> str:
@@ -137,6 +141,6 @@ def _demangled(symbol: str) -> str:
     return _core.demangle(symbol.encode(errors="surrogateescape")).decode(errors="surrogateescape")
 
 
-def _site(fields: Iterator[str]) -> Site | None:
-    own = innermost_own(read_stack(fields))
+def _site(stack: list[Frame]) -> Site | None:
+    own = innermost_own(stack)
     return own and Site.of(own, own.source())

@@ -1,12 +1,12 @@
 """Checking in this process, from its start to the program's exit."""
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Iterable
 
-from gpuheap import _core
+from gpuheap import _adapters, _core
+from gpuheap._adapters.import_hook import once_imported
 from gpuheap._analysis.findings import Finding
 from gpuheap._base import exits, settings
 from gpuheap._base.text import printable
@@ -33,12 +33,17 @@ class Session:
         self.rules: list[Rule] = []
         self.lost_context = False  # As of the last `verify`.
         self._told: dict[tuple[int, int], int] = {}
-        _core.start_checker(*mode, gpu.prepare, arguments_of)
+        self._gaps: list[str] = []
+        _core.start_checker(*mode, os.fsencode(gpu.library_folders()), arguments_of)
+        once_imported(gpu.PROFILER, gpu.give_way_to_profiler)
         os.register_at_fork(after_in_child=self._told.clear)
         exits.at_exit(self._finish)
 
     def verify(self, *, last: bool = False) -> Findings:
         _core.verify(last)
+        for gap in os.fsdecode(_core.checker_gaps()).splitlines()[len(self._gaps) :]:
+            self._gaps.append(gap)
+            _adapters.warn_at_exit(gap)
         seen = evidence.parse(_core.evidence())
         new = findings_of(
             [seen], sys.orig_argv, lambda tally: self._told.get(tally.key) != tally.sightings
@@ -52,16 +57,14 @@ class Session:
             _core.verify(True)  # The command speaks for all processes.
         else:
             _write(self._last_words())
-        gpu.stop_watching()
 
     def _last_words(self) -> Iterable[str]:
         if untold := self.verify(last=True):
             yield from finding_lines(untold, MOST_OF_A_KIND)
-        yield from judge([_core.evidence()], sys.orig_argv, self.rules, gpu.gaps).conclusion()
+        yield from judge([_core.evidence()], sys.orig_argv, self.rules, self._gaps).conclusion()
 
 
 _session: Session | None = None
-_start_unpooled = functools.cache(_core.start_unpooled)
 
 
 def start(choice: bool | str) -> None:
@@ -69,7 +72,7 @@ def start(choice: bool | str) -> None:
     global _session
     asked = choice if isinstance(choice, str) else settings.check_mode()
     if choice is False and asked is None:
-        return _start_unpooled(settings.unpooled() == "no-reuse")
+        return _core.start_unpooled(settings.unpooled() == "no-reuse")
     if settings.observing() or settings.unpooled():
         option = settings.unpooled() or "observe"
         raise Error(f"The checker needs the heap's own blocks, so not --{option}.")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuheap._analysis.findings import Finding
+from gpuheap._analysis.findings import Finding, gravest_first
 from gpuheap._base.text import counted
 from gpuheap._checking import evidence
 from gpuheap._checking.blame import findings_of
@@ -22,6 +22,14 @@ class Verdict(NamedTuple):
     watched_calls: int
     gaps: list[str]
     complete: bool
+
+    def of_failed_program(self) -> "Verdict":
+        """It may have failed before it came to use and free the blocks that now look lost."""
+        findings = (
+            each._replace(severity="warning") if each.kind == "leak" else each
+            for each in self.findings
+        )
+        return self._replace(findings=gravest_first(findings))
 
     def lines(self) -> Iterator[str]:
         if self.findings:

@@ -16,6 +16,7 @@ KINDS = {
     "double-free": "double-free",
     "unwritten": "uninitialized",
     "race": "stream-race",
+    "lost": "leak",
 }
 
 _LONGEST_NAME = 60
@@ -104,6 +105,8 @@ def _about_block(tally: Tally, block: Block) -> str:
         case "invalid-free":
             where = f"offset {offset:,} of {one}" if offset else f"{one} that is {block.library}'s"
             return f"The program tried to free {where}."
+        case "lost":
+            return f"Each turn of a loop loses {one}, which is never used again and never freed."
         case "driver-free":
             return f"CUDA was asked to free {one} that is the heap's."
         case "unwritten":
@@ -114,6 +117,11 @@ def _about_block(tally: Tally, block: Block) -> str:
             return f"{some} of {one} went to the host, and nothing had written them.{hint}"
         case _:
             doubt = " The address may only have been at hand, and not used." * (not tally.sure)
+            if block.library == "cuda":
+                return (
+                    f"{who} may still use {one} when another stream frees it.{doubt} Make the "
+                    "stream of the free wait for that work first."
+                )
             tell = _TELL_OF_STREAM.get(block.library)
             return (
                 f"{who} on another stream may still use {one} when it is freed.{doubt} Make the "

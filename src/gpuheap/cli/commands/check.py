@@ -10,6 +10,7 @@ import typer
 
 from gpuheap._base import settings
 from gpuheap._base.console import say
+from gpuheap._checking import gpu
 from gpuheap._checking.modes import Mode, parse_mode
 from gpuheap._checking.suppression import parse_rule
 from gpuheap._checking.verdict import judge
@@ -74,9 +75,14 @@ def check(
         if page is not None:
             folder = cleanup.enter_context(TemporaryDirectory(prefix="gpuheap-check-"))
             writer = WriterProcess(Path(folder, "run.gpuheap"), None, records="children")
-        outcome = launch.run({settings.CHECK_VARIABLE: str(mode)}, writer)
+        outcome = launch.run(
+            {settings.CHECK_VARIABLE: str(mode), gpu.FOLDERS_VARIABLE: gpu.library_folders()},
+            writer,
+        )
         traces, outcome = outcome.traces, outcome._replace(traces=[])
         verdict = judge(outcome.log.evidence, command, rules, outcome.log.notes)
+        if outcome.returncode != 0:
+            verdict = verdict.of_failed_program()
         summary.tell(outcome)
         for line in verdict.lines():
             say(line)
