@@ -10,6 +10,7 @@
 #include "base/process_label.hpp"
 #include "base/run_folder.hpp"
 #include "check/blocks.hpp"
+#include "record/saved_fields.hpp"
 
 namespace gpuheap::check {
 
@@ -79,22 +80,6 @@ class Evidence {
   }
 
  private:
-  static std::string field(std::string_view text) {
-    return std::string(text.substr(0, text.find('\0')));
-  }
-  static std::string field(std::integral auto number) { return std::to_string(number); }
-  static std::string fields(const auto&... values) { return ((field(values) + '\0') + ...); }
-
-  static std::string stack_fields(StackId stack) {
-    std::string frames;
-    while (stack != kNoStack) {
-      const StackFrame frame = stacks().frame(stack);
-      frames += fields("frame", *frame.file, frame.line, *frame.function);
-      stack = frame.parent;
-    }
-    return frames + fields("end");
-  }
-
   static std::string block_fields(const char* role, const Checked& block) {
     const Layout& layout = block.layout;
     return fields(role, block.serial, layout.span.begin, layout.span.end, layout.room.begin,
