@@ -119,7 +119,7 @@ int gpuheapAdapterObserveHeld(struct gpuheapHeap* heap, void* context,
 int gpuheapAdapterOnPressure(struct gpuheapHeap* heap, void* context,
                              void (*callback)(void* context));
 
-/* The pinned heap: see `cpp/transfer/pinned_heap.hpp`. Lack of memory gives a null `*ptr`, and
+/* The pinned heap: see `cpp/pinned/pinned_heap.hpp`. Lack of memory gives a null `*ptr`, and
  * so does a context that the heap does not serve. */
 int gpuheapAdapterAllocatePinned(size_t nbytes, int device, void** ptr);
 int gpuheapAdapterKeepPinned(void* ptr, struct gpuheapAdapterStream stream);
