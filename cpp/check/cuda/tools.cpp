@@ -67,6 +67,7 @@ void* CudaTools::open_library(const std::string& stem) const {
 void* CudaTools::open_cupti() const {
   const char* chosen = std::getenv("GPUHEAP_CUPTI");
   if (chosen != nullptr && *chosen != '\0') {
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the user names it to have it loaded.
     if (void* library = dlopen(chosen, RTLD_NOW)) return library;
     throw Error(std::string("CUPTI cannot be loaded (") + dlerror() + ").");
   }
