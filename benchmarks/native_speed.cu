@@ -1,5 +1,6 @@
 // Reads the name of a loop from each line of its input, and answers with the microseconds that one
-// turn of it takes. A name that is a number is the size of a block to allocate and free.
+// turn of it takes. A number is the size of a block to allocate and free, and with " used" after
+// it a kernel writes to each block.
 
 #include <thrust/device_vector.h>
 #include <thrust/reduce.h>
@@ -11,11 +12,14 @@
 #include <string>
 
 __global__ void nothing() {}
+__global__ void touch(char* block) { *block = 1; }
 
 void turn_of(const std::string& name, size_t nbytes) {
   if (nbytes > 0) {
-    void* block = nullptr;
-    if (cudaMalloc(&block, nbytes) != cudaSuccess || cudaFree(block) != cudaSuccess) std::exit(1);
+    char* block = nullptr;
+    if (cudaMalloc(&block, nbytes) != cudaSuccess) std::exit(1);
+    if (name.back() == 'd') touch<<<1, 1>>>(block);
+    if (cudaFree(block) != cudaSuccess) std::exit(1);
   } else if (name == "launch") {
     nothing<<<1, 1>>>();
   } else {

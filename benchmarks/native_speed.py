@@ -12,8 +12,9 @@ from benchmarks.figures import Figure
 from benchmarks.timing import medians
 from gpuheap._base.sizes import parse_size
 
-SIZES = "256B", "4KiB", "1MiB", "16MiB", "64MiB", "1GiB", "4GiB"
+SIZES = "4KiB", "1MiB", "64MiB", "1GiB"
 LOOPS = {f"µs for cudaMalloc and cudaFree of {size}": str(parse_size(size)) for size in SIZES}
+LOOPS |= {f"{what}, with a kernel between": f"{loop} used" for what, loop in LOOPS.items()}
 LOOPS |= {"µs for a thrust round with temporaries": "thrust", "µs for a kernel launch": "launch"}
 LAUNCHERS = {"gpuheap": [sys.executable, "-m", "gpuheap", "run"], "driver": []}
 

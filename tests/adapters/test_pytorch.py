@@ -135,15 +135,14 @@ def test_allocator_configuration_keeps_working(configuration):
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [
-        ({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, "Remove that option"),
         ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "Unset it"),
         ({"GPUHEAP_DRIVER": "host"}, "Use the cuda driver"),
         ({"CXX": "/no/such/compiler"}, "Install g++"),
     ],
 )
-def test_program_runs_on_and_hears_why_it_has_no_heap(variables, cause, tmp_path):
+def test_program_runs_on_and_hears_why_it_has_no_bridge(variables, cause, tmp_path):
     finished = run("memory.one_tensor", GPUHEAP_CACHE=str(tmp_path), **variables)
-    assert (finished.result, finished.summary["allocations"]) == (9, 0)
+    assert (finished.result, "torch" in finished.summary["libraries"]) == (9, False)
     assert "PyTorch keeps its own allocator" in finished.stderr
     assert cause in finished.stderr
 

@@ -14,6 +14,7 @@ VERSIONED_IN_CUDA_12_0 = {
     "cuEventDestroy_v2",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
+    "cuMemGetAddressRange_v2",
     "cuMemGetInfo_v2",
     "cuMemcpy2DAsync_v2",
     "cuStreamDestroy_v2",

@@ -115,4 +115,4 @@ def test_choice_in_nccls_own_file_is_not_overridden(gpus, tmp_path, value, stitc
     gpuheap.install()
     print(gpuheap.heap().stitching, os.getenv({GRAPH_REGISTER!r}))
     """
-    assert python(PRELUDE + program, **gpus).stdout == f"{stitching} None\n"
+    assert python(PRELUDE + program, **gpus).stdout == f"{stitching} {value}\n"

@@ -106,6 +106,34 @@ void ranges() {
   SHOW(cuMemGetAddressRange(nullptr, nullptr, second) != CUDA_SUCCESS);
 }
 
+void buffer_that_is_never_cleared() {
+  use_primary();
+  for (const size_t size : {size_t{4096}, 8 * MiB, 3 * MiB}) {
+    MUST(cuMemFree(filled(size, 7)));
+    for (int round = 0; round < 3; ++round) {
+      CUdeviceptr block = 0;
+      MUST(cuMemAlloc(&block, size));
+      SHOW(holds(block, size, 0));
+      MUST(cuMemsetD32Async(block, 5, size / 4, nullptr));
+      MUST(cuMemFree(block));
+    }
+  }
+}
+
+void calls_that_run_past_the_end() {
+  use_primary();
+  for (const size_t size : {size_t{1000}, size_t{3000000}}) {
+    const CUdeviceptr block = filled(size, 1), next = filled(size, 2);
+    std::vector<char> host(2 * size);
+    SHOW(cuMemsetD8(block + 1, 0, size));
+    SHOW(cuMemsetD32(block, 0, size / 2));
+    SHOW(cuMemcpyHtoD(block, host.data(), 2 * size));
+    SHOW(cuMemcpyDtoH(host.data(), block, size + 1));
+    SHOW(cuMemcpyDtoH(host.data(), block + 1, size - 1));
+    SHOW(holds(block, size, 1) && holds(next, size, 2));
+  }
+}
+
 void free_waits_for_other_streams() {
   use_primary();
   const CUdeviceptr block = filled(4 * MiB, 1);
@@ -455,6 +483,8 @@ int main(int count, char** arguments) {
                                                 CASE(ranges),
                                                 CASE(free_waits_for_other_streams),
                                                 CASE(stream_order),
+                                                CASE(buffer_that_is_never_cleared),
+                                                CASE(calls_that_run_past_the_end),
                                                 CASE(reuse_beside_a_stream_that_waits),
                                                 CASE(detached_context),
                                                 CASE(frees_on_a_stream_that_is_behind),

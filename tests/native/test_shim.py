@@ -31,8 +31,8 @@ def run_plain(variables, *command):
 def run_on_heap(variables, *command, options=()):
     result = run_warm(["run", "--json", "-", *options, *command], environment(**variables))
     assert result.returncode == 0, result.stderr
-    output, brace, summary = result.stdout.partition("{")
-    return SimpleNamespace(output=output, **json.loads(brace + summary))
+    output, summary = re.split(r"(?m)^(?=\{)", result.stdout, maxsplit=1)
+    return SimpleNamespace(output=output, **json.loads(summary))
 
 
 def values(output):
@@ -52,6 +52,7 @@ def assert_same_on_heap(variables, *command, options=()):
     [
         "sizes_and_errors",
         "ranges",
+        "buffer_that_is_never_cleared",
         "free_waits_for_other_streams",
         "stream_order",
         "capture_beside_allocations",
@@ -72,6 +73,11 @@ def test_memory_goes_with_its_context(checked_cuda, driver_cases, case):
 def test_heap_does_not_grow_with_frees_on_a_stream_that_is_behind(checked_cuda, driver_cases):
     ours = assert_same_on_heap(checked_cuda, driver_cases, "frees_on_a_stream_that_is_behind")
     assert ours.peak_held_bytes <= 128 * MiB
+
+
+def test_copy_or_fill_past_the_end_is_refused(simulator, driver_cases):
+    ours = run_on_heap(simulator, driver_cases, "calls_that_run_past_the_end")
+    assert values(ours.output) == [1, 1, 1, 1, 0, 1] * 2
 
 
 def test_second_context_is_counted_and_the_summary_says_so(checked_cuda, driver_cases):
@@ -198,14 +204,14 @@ def test_install_uses_the_shim_if_it_comes_before_the_driver(checked_cuda, name,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [(), ("--no-stitch",)])
-@pytest.mark.parametrize("case", ["attributes", "send"])
+@pytest.mark.parametrize("case", ["attributes", "send", "calls_that_run_past_the_end"])
 def test_calls_that_need_a_gpu_mean_the_same(driver_cases, case, options):
     assert_same_on_heap({}, driver_cases, case, options=options)
 
 
 @pytest.mark.gpu
 def test_no_version_of_a_hooked_call_is_missed(driver_cases):
-    hooked = re.findall(r"X\((cu[A-Za-z0-9]+)", HOOKED_CALLS.read_text())
+    hooked = re.findall(r"\((?:X, )?(cu[A-Za-z0-9]+)", HOOKED_CALLS.read_text())
     assert run_on_heap({}, driver_cases, "missed_hooks", *sorted(set(hooked))).output == ""
 
 

@@ -7,7 +7,8 @@ import pyarrow
 from gpuheap._analysis.holders import Origins
 from gpuheap._analysis.loading import load
 from gpuheap._analysis.process import Process
-from gpuheap._base.frames import Frame, innermost_own, library_of
+from gpuheap._base.blaming import innermost_own
+from gpuheap._base.frames import Frame, library_of
 from gpuheap.trace.recording import Recording
 from gpuheap.trace.schema import COLUMNS, Header, schema_with
 

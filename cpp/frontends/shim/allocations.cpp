@@ -1,6 +1,6 @@
 #include "frontends/shim/allocations.hpp"
 
-#include <unordered_map>
+#include <map>
 
 #include "frontends/shim/room.hpp"
 #include "runtime/runtime.hpp"
@@ -9,7 +9,7 @@ namespace gpuheap::shim {
 namespace {
 
 SpinLock lock;
-auto& allocations = *new std::unordered_map<Address, Allocation>;  // They outlast static objects.
+auto& allocations = *new std::map<Address, Allocation>;  // They outlast static objects.
 
 bool fits_once_others_release(Heap& heap, std::size_t nbytes) {
   const std::size_t most = std::min(heap.limit(), heap.driver().info().total_bytes);
@@ -34,6 +34,13 @@ bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamR
     block = heap.try_allocate(request);
     if (block == 0 && fits_once_others_release(heap, request.nbytes)) {
       block = heap.try_allocate(request);
+    }
+    // A pool's blocks are not cleared by the driver either, and the checker has its poison there.
+    const bool clears = allocation.pool == nullptr && allocation_hook(heap.driver()) == nullptr;
+    if (block != 0 && clears) {
+      Rollback give_back([&] { heap.try_free(block); });
+      if (!allocation.gpu->clearing.clear(heap, {block, block + request.nbytes})) return false;
+      give_back.dismiss();
     }
   } catch (const Error& error) {
     tell_user(std::string("An allocation was left to CUDA's driver. ") + error.what());
@@ -67,6 +74,16 @@ std::optional<Allocation> find_allocation(Address address) {
   const std::lock_guard guard(lock);
   const auto found = allocations.find(address);
   return found != allocations.end() ? std::optional(found->second) : std::nullopt;
+}
+
+bool overruns(Address address, std::size_t nbytes) {
+  const std::lock_guard guard(lock);
+  const auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return false;
+  const auto& [begin, allocation] = *std::prev(after);
+  const Address end = begin + allocation.nbytes;
+  return address < end && nbytes > end - address && allocation.on_heap &&
+         allocation.pool == nullptr && allocation_hook(allocation.gpu->driver) == nullptr;
 }
 
 std::optional<Allocation> take_allocation(Address address) {

@@ -25,6 +25,9 @@ CUresult allocate_in_driver(const CUdeviceptr* address, Allocation allocation,
 
 void remember_allocation(Address address, Allocation allocation);
 std::optional<Allocation> find_allocation(Address address);
+// Whether the bytes begin in a block from cudaMalloc, and go past its end. It is false under the
+// checker, which reports the call.
+bool overruns(Address address, std::size_t nbytes);
 std::optional<Allocation> take_allocation(Address address);
 std::vector<std::pair<Address, Allocation>> take_allocations_of(CUcontext context);
 

@@ -73,6 +73,7 @@ void empty_context(Gpu& gpu) {
 
 void context_has_ended(Gpu& gpu) {
   gpu.driver.forget_events();
+  gpu.clearing.forget_stream();
   for (Gpu* each : Gpu::all()) each->peers &= ~(std::uint64_t{1} << gpu.driver.device());
   Heap* heap = gpu.heap_if_used();
   if (heap != nullptr && !heap->stitching() && usage(*heap).idle_bytes > 0 &&

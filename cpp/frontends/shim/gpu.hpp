@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/cuda/cuda_driver.hpp"
+#include "frontends/shim/clearing.hpp"
 #include "frontends/shim/idle_memory.hpp"
 #include "heap/outside_use.hpp"
 
@@ -30,6 +31,7 @@ class Gpu {
 
   CudaDriver& driver;
   IdleMemory idle{*this};
+  Clearing clearing;
   std::atomic<std::size_t> unfenced_bytes{0};  // Freed in stream order since the last fence.
   std::atomic<int> references{0};  // To the primary context, as far as the shim has seen them.
   std::atomic<std::uint64_t> peers{

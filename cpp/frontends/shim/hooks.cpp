@@ -25,6 +25,18 @@ enum HookedCall : std::uint8_t {
 constinit std::array<Original, kCallCount> originals;
 thread_local bool bypassed = false;
 
+template <auto kOne, auto kOther>
+constexpr bool is_same_handler = false;
+template <auto kOne>
+constexpr bool is_same_handler<kOne, kOne> = true;
+
+// These do not use the heap, and the checker must see their calls as the program made them.
+template <auto kHandler>
+constexpr bool queues_work =
+    is_same_handler<kHandler, queue_work> || is_same_handler<kHandler, copy> ||
+    is_same_handler<kHandler, fill_8> || is_same_handler<kHandler, fill_16> ||
+    is_same_handler<kHandler, fill_32>;
+
 template <HookedCall kCall, auto kHandler>
 struct Hook;
 
@@ -34,6 +46,7 @@ struct Hook<kCall, kHandler> {
     const Original& original = originals[kCall];
     // CUDA refuses every call there, and the shim's locks may have stayed with the parent.
     if (forked_after_cuda.load(std::memory_order_relaxed)) return original(arguments...);
+    if constexpr (queues_work<kHandler>) return kHandler(original, arguments...);
     const ForeignCall scope;
     try {
       return kHandler(original, arguments...);

@@ -24,8 +24,8 @@ struct Original {
   }
 };
 
-// An argument that a handler only passes on. Up to six integers and pointers travel in registers,
-// so one handler with words to spare serves calls of several signatures.
+// An argument that a handler only passes on. Integers and pointers take a word each and the caller
+// clears them away, so one handler with words to spare serves calls of several signatures.
 using Word = std::uintptr_t;
 
 // While this is set, the calling thread allocates from the driver and is told the driver's figures.
@@ -71,6 +71,15 @@ CUresult unmap_physical(const Original&, CUdeviceptr, std::size_t);
 // pinned.cpp
 CUresult allocate_pinned(const Original&, void**, std::size_t, Word);
 CUresult free_pinned(const Original&, void*);
+
+// work.cpp
+CUresult queue_work(const Original&, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word,
+                    Word);
+CUresult launch_graph(const Original&, Word, Word);
+CUresult copy(const Original&, CUdeviceptr, CUdeviceptr, std::size_t, Word);
+CUresult fill_8(const Original&, CUdeviceptr, Word, std::size_t, Word);
+CUresult fill_16(const Original&, CUdeviceptr, Word, std::size_t, Word);
+CUresult fill_32(const Original&, CUdeviceptr, Word, std::size_t, Word);
 
 // attributes.cpp
 CUresult get_address_range(const Original&, CUdeviceptr*, std::size_t*, CUdeviceptr);

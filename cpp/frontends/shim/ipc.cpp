@@ -93,6 +93,7 @@ CUresult get_ipc_handle(const Original& original, CUipcMemHandle* handle, CUdevi
   if (const auto allocation = find_allocation(block); allocation && allocation->pool != nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  note_work();  // The receiver may write to the block.
   Ticket ticket{.address = block, .nbytes = found.span.size()};
   if (heap->stitching()) {
     const BlockPages pages = find_pages(*heap, block);
