@@ -79,7 +79,7 @@ class Script:
         if frames not in self._stacks:
             parent = self._stack(frames[:-1]) if frames[:-1] else None
             self._stacks[frames] = len(self._stacks) + 1
-            file, line, function = frames[-1]
+            file, line, function, _ = frames[-1]
             self.add(
                 "frame",
                 stack=self._stacks[frames],
