@@ -31,14 +31,18 @@ bool allocate_on_heap(CUdeviceptr* address, Allocation allocation, const StreamR
   Heap& heap = allocation.gpu->heap();
   Address block = 0;
   try {
+    // A pool's blocks are not cleared by the driver either, and the checker has its poison there.
+    const bool clears = allocation.pool == nullptr && allocation_hook(heap.driver()) == nullptr;
+    if (clears && allocation.gpu->clearing.is_held_up(heap.driver())) return false;
     block = heap.try_allocate(request);
     if (block == 0 && fits_once_others_release(heap, request.nbytes)) {
       block = heap.try_allocate(request);
     }
-    // A pool's blocks are not cleared by the driver either, and the checker has its poison there.
-    const bool clears = allocation.pool == nullptr && allocation_hook(heap.driver()) == nullptr;
     if (block != 0 && clears) {
-      Rollback give_back([&] { heap.try_free(block); });
+      Rollback give_back([&] {
+        heap.try_free(block);
+        allocation.gpu->idle.freed(request.nbytes);
+      });
       if (!allocation.gpu->clearing.clear(heap, {block, block + request.nbytes})) return false;
       give_back.dismiss();
     }

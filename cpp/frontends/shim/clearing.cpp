@@ -45,7 +45,8 @@ bool Clearing::clear(Heap& heap, Span block) {
     const auto deadline = Clock::now() + std::chrono::milliseconds(20) +
                           std::chrono::microseconds(block.size() / kSlowestBytesAMicrosecond);
     while (!driver.streams().idle(stream_)) {
-      if (Clock::now() > deadline) return false;
+      timed_out_ = Clock::now() > deadline;
+      if (timed_out_) return false;
     }
   }
   latest_ = block;
@@ -54,8 +55,15 @@ bool Clearing::clear(Heap& heap, Span block) {
   return true;
 }
 
+bool Clearing::is_held_up(Driver& driver) {
+  if (!timed_out_) return false;
+  const std::lock_guard guard(mutex_);
+  return timed_out_ = timed_out_ && !driver.streams().idle(stream_);
+}
+
 void Clearing::forget_stream() {
   const std::lock_guard guard(mutex_);
+  timed_out_ = false;
   stream_ = kDefaultStream;
 }
 

@@ -18,12 +18,14 @@ class Clearing {
   // Makes a new block read as zeros. False if the device was too busy to do that soon, since the
   // program's kernels may be waiting for this very call to return. The fill is then still queued.
   bool clear(Heap& heap, Span block);
-  void forget_stream();  // Its context has been destroyed.
+  bool is_held_up(Driver& driver);  // Whether such a fill has still not run.
+  void forget_stream();             // Its context has been destroyed.
 
  private:
   bool is_known_to_be_clear(const Stats& now, Span block) const;
 
   std::mutex mutex_;
+  std::atomic<bool> timed_out_{false};
   StreamHandle stream_ = kDefaultStream;
   // The latest block that was clear, and how things stood then.
   Span latest_;
