@@ -22,7 +22,7 @@ class Clearing {
   void forget_stream();             // Its context has been destroyed.
 
  private:
-  bool is_known_to_be_clear(const Stats& now, Span block) const;
+  [[nodiscard]] bool is_known_to_be_clear(const Stats& now, Span block) const;
 
   std::mutex mutex_;
   std::atomic<bool> timed_out_{false};

@@ -165,6 +165,7 @@ void tell_user(const std::string& line) noexcept {
   static constinit std::set<std::string>* told = nullptr;
   ignoring_errors([&] {
     const std::lock_guard guard(telling);
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): `ignoring_errors` is its handler.
     if (told == nullptr) told = new std::set<std::string>;
     if (!told->insert(line).second || run_folder::add_note(line)) return;
     std::fprintf(stderr, "gpuheap: %s\n", line.c_str());

@@ -12,7 +12,7 @@ SpinLock lock;
 auto& pools = *new std::map<CUmemoryPool, std::shared_ptr<DriverPool>>;
 
 std::shared_ptr<DriverPool> add_pool(CUmemoryPool handle, Gpu& gpu, bool is_plain) {
-  const std::shared_ptr<DriverPool> pool(new DriverPool{handle, gpu, is_plain});
+  const auto pool = std::make_shared<DriverPool>(handle, gpu, is_plain);
   const std::lock_guard guard(lock);
   return pools.try_emplace(handle, pool).first->second;
 }

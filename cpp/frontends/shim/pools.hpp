@@ -9,6 +9,8 @@ namespace gpuheap::shim {
 // One of the driver's pools of device memory. Programs read its statistics, so those include the
 // blocks that the heap has served in its place.
 struct DriverPool {
+  DriverPool(CUmemoryPool pool, Gpu& of, bool plain) : handle(pool), gpu(of), is_plain(plain) {}
+
   CUmemoryPool handle;
   Gpu& gpu;
   bool is_plain;  // Whether it promises nothing that the heap lacks, such as handles for IPC.
