@@ -61,8 +61,9 @@ def reduce_overhead():
     from torch._dynamo.utils import counters
     from torch._inductor.cudagraph_trees import get_container
 
-    # Otherwise Inductor chooses among reductions by timing them, and each rounds in its own way.
+    # Otherwise Inductor chooses its kernels' shapes by timing them, and each rounds in its own way.
     torch._inductor.config.deterministic = True
+    torch._inductor.config.triton.autotune_pointwise = False
 
     def compiled(function):
         return torch.compile(function, mode="reduce-overhead")

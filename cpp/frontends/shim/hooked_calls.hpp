@@ -125,6 +125,8 @@
 // only some drivers, so it hooks them in the answers of cuGetProcAddress alone.
 #define GPUHEAP_NEWER_CALLS(X)                          \
   X(cuCtxSynchronize_v2, synchronize)                   \
+  X(cuMemcpyBatchAsync, queue_work)                     \
+  X(cuMemcpyBatchAsync_ptsz, queue_work)                \
   GPUHEAP_ORDERED(X, cuMemcpyBatchAsync_v2, queue_work) \
   X(cuCtxCreate_v4, create_context)                     \
   X(cuGraphAddNode, set_node)                           \
