@@ -31,6 +31,7 @@ struct PageClient::Reply {
 
 PageClient::PageClient(const PageServer::Identity& server)
     : server_(server), connection_(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)) {
+  if (connection_ < 0) throw Error("Too many files are open to receive GPU memory.");
   Rollback hang_up([&] { close(connection_); });
   const SocketName name(server.socket_name());
   if (TEMP_FAILURE_RETRY(connect(connection_, name.get(), name.size)) != 0) throw_no_answer();

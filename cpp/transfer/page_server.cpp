@@ -61,10 +61,10 @@ PageServer::PageServer() {
   const int listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   const bool is_random = getrandom(&identity_, sizeof identity_, 0) == sizeof identity_;
   const SocketName name(identity_.socket_name());
-  if (!is_random || bind(listener, name.get(), name.size) != 0 ||
+  if (listener < 0 || !is_random || bind(listener, name.get(), name.size) != 0 ||
       listen(listener, SOMAXCONN) != 0) {
     const std::string cause = std::generic_category().message(errno);
-    close(listener);
+    if (listener >= 0) close(listener);
     throw Error("No socket can be made for sharing GPU memory: " + cause + ".");
   }
   sockets_.push_back({listener, POLLIN, 0});

@@ -24,6 +24,7 @@
   [[gnu::used]] static void* slot_##name asm("slot_" #name);                                    \
   asm(".pushsection .text\n .balign 16\n .globl " #name "\n .type " #name ", %function\n" #name \
       ":\n" GPUHEAP_JUMP("slot_" #name) ".popsection");
+// NOLINTNEXTLINE(misc-use-anonymous-namespace,*-unused-but-set-global): The assembly reads them.
 GPUHEAP_EXPORTED_CALLS(GPUHEAP_EXPORT)
 
 // gpuheap's own calls go through this handle, since a look-up in this library would find the hooks.
