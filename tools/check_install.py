@@ -74,7 +74,9 @@ def check_no_link_to_cuda(wheel: Path, folder: Path) -> None:
         for name in names:
             tables = run("readelf", "-W", "--dynamic", "--dyn-syms", archive.extract(name, folder))
             links = [library or call for library, call in CUDA_LINK.findall(tables)]
-            require(not links, f"{name} is linked to CUDA: {', '.join(links)}.")
+            # The shim is loaded only in the place of a driver, to which that name then leads.
+            expected = ["libcuda-driver.so"] if name.endswith("_shim.so") else []
+            require(links == expected, f"{name} has these links to CUDA: {links}.")
 
 
 def check_installation(python: Path, folder: Path) -> None:
