@@ -30,5 +30,5 @@ def driver_cases(compile_once, simulator):
     """It is linked against the simulated driver, and runs on whichever the loader finds."""
     headers = cupti_headers.wheel_file("cupti.h").parent
     driver = Path(simulator["LD_LIBRARY_PATH"], "libcuda.so.1")
-    source = HERE / "driver_cases.cpp"
+    source = HERE / "driver_cases/main.cpp"
     return compile_once("driver_cases", "c++", f"-I{headers}", source, driver, "-pthread", "-ldl")

@@ -1,0 +1,41 @@
+// Programs over the driver's own calls, for a GPU and for the simulated driver. The first argument
+// names one. Each prints what it sees, which must be the same with gpuheap and without.
+
+#include "accounting.hpp"
+#include "blocks.hpp"
+#include "contexts.hpp"
+#include "hooks.hpp"
+#include "sharing.hpp"
+#include "streams.hpp"
+
+int main(int count, char** arguments) {
+#define CASE(name) \
+  {                \
+    #name, name    \
+  }
+  const std::map<std::string, void (*)()> cases{CASE(sizes_and_errors),
+                                                CASE(ranges),
+                                                CASE(free_waits_for_other_streams),
+                                                CASE(stream_order),
+                                                CASE(buffer_that_is_never_cleared),
+                                                CASE(calls_that_run_past_the_end),
+                                                CASE(reuse_beside_a_stream_that_waits),
+                                                CASE(detached_context),
+                                                CASE(frees_on_a_stream_that_is_behind),
+                                                CASE(capture_beside_allocations),
+                                                CASE(calls_in_captures),
+                                                CASE(reset),
+                                                CASE(last_release),
+                                                CASE(own_context),
+                                                CASE(second_context),
+                                                CASE(threads),
+                                                CASE(send),
+                                                CASE(receive),
+                                                CASE(fill_what_is_free),
+                                                CASE(mapped_by_hand),
+                                                CASE(gives_memory_back),
+                                                CASE(attributes),
+                                                CASE(missed_hooks)};
+  words.assign(arguments, arguments + count + 1);
+  cases.at(words[1])();
+}

@@ -1,0 +1,100 @@
+#pragma once
+
+// Allocations and frees beside busy streams and captures.
+
+#include "common.hpp"
+
+inline void free_waits_for_other_streams() {
+  use_primary();
+  const CUdeviceptr block = filled(4 * MiB, 1);
+  Latch latch(new_stream());
+  std::thread opener([&] { latch.open = true; });
+  MUST(cuMemFree(block));
+  SHOW(latch.passed);
+  opener.join();
+}
+
+inline void stream_order() {
+  use_primary();
+  const CUstream busy = new_stream(), other = new_stream();
+  CUdeviceptr first = 0, second = 0;
+  MUST(cuMemAllocAsync(&first, 8 * MiB, other));
+  MUST(cuStreamSynchronize(other));
+  Latch latch(busy);
+  MUST(cuMemsetD8Async(first, 1, 8 * MiB, busy));
+  MUST(cuMemFreeAsync(first, busy));
+  MUST(cuMemAllocAsync(&second, 8 * MiB, other));
+  MUST(cuMemsetD8Async(second, 2, 8 * MiB, other));
+  latch.open = true;
+  MUST(cuCtxSynchronize());
+  SHOW(latch.passed);
+  SHOW(holds(second, 8 * MiB, 2));
+  CUmemoryPool pool = nullptr;
+  cuuint64_t used = 0;
+  MUST(cuDeviceGetDefaultMemPool(&pool, 0));
+  MUST(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used));
+  SHOW(used);
+  SHOW(cuMemFreeAsync(second, other));
+}
+
+inline void frees_on_a_stream_that_is_behind() {
+  use_primary();
+  const CUstream maker = new_stream(), user = new_stream();
+  Latch latch(user);
+  for (int step = 0; step < 40; ++step) {
+    CUdeviceptr block = 0;
+    MUST(cuMemAllocAsync(&block, 32 * MiB, maker));
+    MUST(cuMemFreeAsync(block, user));
+  }
+  latch.open = true;
+  SHOW(cuCtxSynchronize());
+}
+
+inline void reuse_beside_a_stream_that_waits() {
+  use_primary();
+  const CUstream first = new_stream(), second = new_stream();
+  Latch latch(new_stream());
+  for (const CUstream stream : {first, second}) {
+    CUdeviceptr block = 0;
+    MUST(cuMemAllocAsync(&block, 64 * MiB, stream));
+    MUST(cuMemFreeAsync(block, stream));
+    MUST(cuStreamSynchronize(stream));
+  }
+  latch.open = true;
+  MUST(cuCtxSynchronize());
+  SHOW(latch.passed);
+}
+
+inline void capture_beside_allocations() {
+  use_primary();
+  const CUdeviceptr result = filled(MiB, 0);
+  const CUstream captured = new_stream(), other = new_stream();
+  CUdeviceptr block = 0;
+  MUST(cuMemAllocAsync(&block, 8 * MiB, other));
+  MUST(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_RELAXED));
+  MUST(cuMemsetD8Async(result, 9, MiB, captured));
+  MUST(cuMemFreeAsync(block, other));
+  SHOW(cuMemAllocAsync(&block, 16 * MiB, new_stream()));
+  SHOW(cuMemAlloc(&block, 32 * MiB));
+  CUgraph graph = nullptr;
+  CUgraphExec runnable = nullptr;
+  MUST(cuStreamEndCapture(captured, &graph));
+  MUST(cuGraphInstantiate(&runnable, graph, 0));
+  MUST(cuGraphLaunch(runnable, captured));
+  SHOW(cuMemFree(block));
+  SHOW(holds(result, MiB, 9));
+}
+
+inline void calls_in_captures() {
+  use_primary();
+  for (const auto mode : {CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED}) {
+    for (const bool frees : {false, true}) {
+      CUdeviceptr block = filled(4 * MiB, 1);
+      const CUstream stream = new_stream();
+      CUgraph graph = nullptr;
+      MUST(cuStreamBeginCapture(stream, mode));
+      SHOW(frees ? cuMemFree(block) : cuMemAlloc(&block, MiB));
+      SHOW(cuStreamEndCapture(stream, &graph));
+    }
+  }
+}
