@@ -87,7 +87,9 @@ def reduce_overhead():
     from torch._inductor.cudagraph_trees import get_container
 
     # Otherwise Inductor chooses its kernels' shapes by timing them, and each rounds in its own way.
-    torch._inductor.config.deterministic = True
+    # Inductor's own flag would not do, since each compilation resets it to this one.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # It would hide stale memory.
     torch._inductor.config.triton.autotune_pointwise = False
 
     def compiled(function):
@@ -108,4 +110,5 @@ def reduce_overhead():
         losses.append(loss.item())
     assert get_container(0).tree_manager.debug_checkpointing_counter > 0
     assert counters["inductor"]["cudagraph_skips"] == 0
+    assert torch._inductor.config.deterministic
     return losses

@@ -41,15 +41,15 @@ inline void sizes_and_errors() {
 inline void ranges() {
   use_primary();
   const CUdeviceptr first = filled(1000, 1), second = filled(5 * MiB, 2);
+  CUdeviceptr base = 0;
+  size_t size = 0;
   for (const CUdeviceptr block : {first, second}) {
-    CUdeviceptr base = 0;
-    size_t size = 0;
     SHOW(cuMemGetAddressRange(&base, &size, block + 700));
     SHOW(base - block);
     SHOW(size);
   }
   MUST(cuMemFree(second));
-  SHOW(cuMemGetAddressRange(nullptr, nullptr, second) != CUDA_SUCCESS);
+  SHOW(cuMemGetAddressRange(&base, &size, second) != CUDA_SUCCESS);
 }
 
 inline void buffer_that_is_never_cleared() {

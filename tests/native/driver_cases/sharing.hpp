@@ -38,8 +38,10 @@ inline void receive() {
   MUST(cuMemsetD8(block, 8, 3000));
   std::optional<CaptureInAnotherThread> capture;
   if (std::getenv("CLOSES_IN_A_CAPTURE") != nullptr) capture.emplace();
+  size_t size = 0;
+  MUST(cuMemGetAddressRange(&again, &size, block));
   SHOW(cuIpcCloseMemHandle(block));
-  if (capture) SHOW(cuMemGetAddressRange(nullptr, nullptr, block) == CUDA_SUCCESS);
+  if (capture) SHOW(cuMemGetAddressRange(&again, &size, block) == CUDA_SUCCESS);
 }
 
 // The block lies between two others. With a third argument the receiver has only that search path.
