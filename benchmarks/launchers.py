@@ -12,11 +12,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 POOLS = {
-    "pools on": {},
+    "pools on": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},  # Or JAX leaves its neighbours no room.
     "pools off": {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
         "NUMBA_CUDA_MAX_PENDING_DEALLOCS_COUNT": "0",  # It has no pool, but puts off its frees.
         "PLANTED_NO_CUPY_POOL": "1",  # CuPy has no variable of its own for this.
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
     },
 }
 

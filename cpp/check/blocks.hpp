@@ -7,6 +7,7 @@
 #include "base/address_map.hpp"
 #include "check/call_sites.hpp"
 #include "check/footprint.hpp"
+#include "check/library_streams.hpp"
 #include "check/padded_blocks.hpp"
 #include "heap/inspecting.hpp"
 
@@ -40,6 +41,7 @@ struct Use {
   bool is_copy = false;  // Or a fill.
   bool writes = false;   // Known only of a copy.
   bool is_past = false;  // No later work can race with it, though no event says so.
+  Author author = Author::Program;
   Reach reach = Reach::Anywhere;
   std::optional<std::uint16_t> slot;  // Of the pointer among a launch's arguments.
   Address pointer = 0;

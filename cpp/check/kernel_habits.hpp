@@ -41,7 +41,8 @@ class KernelHabits {
     } else if (has("nvjet", "gemm", "gemv", "xmma", "cutlass", "cublas", "cudnn", "convolve",
                    "fprop", "dgrad", "wgrad", "winograd", "flash", "fmha")) {
       family_ = Family::Product;
-      is_plain_product_ = has("nvjet", "gemm") && !has("group");
+      // A convolution by an implicit product need not begin at its pointers.
+      is_plain_product_ = has("nvjet", "gemm") && !has("group", "implicit");
     }
   }
 

@@ -40,7 +40,8 @@ class LiveRaces {
           !signals_.is_unordered(earlier.moment, track)) {
         continue;
       }
-      if (!only_reads(earlier) || !only_reads(use)) {
+      const bool may_conflict = !only_reads(earlier) || !only_reads(use);
+      if (may_conflict && !is_a_librarys_business(earlier.author, use.author)) {
         if (needs_footprints(block, earlier, use, meetings)) continue;
       }
       has_company |= may_still_write(earlier);

@@ -101,6 +101,10 @@ class Observer final : public WorkObserver {
     });
   }
 
+  void stream_made(StreamHandle stream, bool by_library) noexcept override {
+    state_.run([&] { state_.library_streams.made(stream, by_library); });
+  }
+
   void will_destroy(Queue queue) noexcept override {
     state_.run([&] {
       if (const Track* track = state_.order.find(queue)) forget(*track);

@@ -115,6 +115,7 @@ class State {
   Coverage coverage;
   Blocks blocks;
   CallSites call_sites;
+  LibraryStreams library_streams;
   Order order;
   Evidence evidence{kind, call_sites};
   Spares spares{blocks, options.guard_mode};

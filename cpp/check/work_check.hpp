@@ -50,6 +50,7 @@ class WorkCheck {
     if (now_.is_among_first && state_.kind == DriverKind::Cuda) {
       track.is_foreign |= work_.queue.device->streams().current_context() != Context::Primary;
     }
+    author_ = state_.library_streams.author_of(work_, now_.site, now_.is_among_first);
     samples_all_ =
         state_.hears_of_all_work() && !references.empty() &&
         (now_.is_among_first || state_.options.precise || state_.sampler.is_asked_for(now_.site));
@@ -159,6 +160,7 @@ class WorkCheck {
             .touches = reference.sure || (word != nullptr && word->is_whole_argument),
             .is_copy = reference.rows != nullptr,
             .writes = reference.rows == &work_.to,
+            .author = author_,
             .reach = reference.reach,
             .slot = word != nullptr ? std::optional(word->slot) : std::nullopt,
             .pointer = reference.address,
@@ -249,6 +251,7 @@ class WorkCheck {
   const Work& work_;
   WorkUnderWay& now_;
   Batch batch_;
+  Author author_ = Author::Program;
   bool samples_all_ = false;
 };
 

@@ -77,6 +77,7 @@ class WorkObserver {
   virtual void recorded(Address event, Queue queue) noexcept = 0;
   virtual void waits_for(Address event, Queue queue) noexcept = 0;
   virtual void saw_done(Address event) noexcept = 0;
+  virtual void stream_made(StreamHandle stream, bool by_library) noexcept = 0;
   virtual void will_destroy(Queue queue) noexcept = 0;
   virtual void will_queue_host_function() noexcept = 0;  // On a GPU, whose queues can fill up.
   // The stream is to call the host or store a flag, by which the program can learn of its progress.

@@ -1,11 +1,15 @@
 #pragma once
 
-#include <string>
+#include "record/calling_library.hpp"
+#include "record/journal.hpp"
 
 namespace gpuheap::shim {
 
-// A Python stack does not show that one of NVIDIA's libraries is allocating for itself, so a
-// recording gives such a block a name. Null for any other caller, and while nothing is recorded.
-const std::string* name_by_caller();
+// A recording gives a name to a block that one of NVIDIA's libraries allocates for itself. Null for
+// any other caller, and while nothing is recorded.
+inline const std::string* name_by_caller() {
+  const NvidiaLibrary* library = journal::active() ? calling_library() : nullptr;
+  return library != nullptr ? &library->blocks : nullptr;
+}
 
 }  // namespace gpuheap::shim

@@ -92,6 +92,8 @@
   GPUHEAP_ORDERED(X, cuStreamBeginCapture_v2, begin_capture)       \
   GPUHEAP_ORDERED(X, cuStreamBeginCaptureToGraph, begin_capture)   \
   GPUHEAP_ORDERED(X, cuStreamEndCapture, end_capture)              \
+  X(cuStreamCreate, create_stream)                                 \
+  X(cuStreamCreateWithPriority, create_stream)                     \
   X(cuStreamDestroy_v2, destroy_stream)                            \
   X(cuGraphAddKernelNode, set_node)                                \
   X(cuGraphAddKernelNode_v2, set_node)                             \

@@ -78,6 +78,9 @@ CUresult unmap_physical(const Original&, CUdeviceptr, std::size_t);
 CUresult allocate_pinned(const Original&, void**, std::size_t, Word);
 CUresult free_pinned(const Original&, void*);
 
+// streams.cpp
+CUresult create_stream(const Original&, CUstream*, Word, Word);
+
 // work.cpp
 CUresult launch(const Original&, CUfunction, Word, Word, Word, Word, Word, Word, Word, Word, void**,
                 void**);

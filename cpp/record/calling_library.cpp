@@ -1,4 +1,4 @@
-#include "frontends/shim/callers.hpp"
+#include "record/calling_library.hpp"
 
 #include <link.h>
 
@@ -6,19 +6,13 @@
 #include <span>
 #include <vector>
 
-#include "record/journal.hpp"
 #include "record/native_stacks.hpp"
 #include "record/unwinder.hpp"
 
-namespace gpuheap::shim {
+namespace gpuheap {
 namespace {
 
-struct Known {
-  std::string_view file;  // How its name begins.
-  std::string blocks;     // gpuheap/_analysis/names.py explains these.
-};
-
-const auto& libraries = *new std::vector<Known>{
+const auto& libraries = *new std::vector<NvidiaLibrary>{
     {"libcufft", "cuFFT plans"},         {"libcublas", "cuBLAS handles"},
     {"libcudnn", "cuDNN handles"},       {"libcusolver", "cuSOLVER handles"},
     {"libcusparse", "cuSPARSE handles"}, {"libcurand", "cuRAND generators"},
@@ -26,7 +20,7 @@ const auto& libraries = *new std::vector<Known>{
 
 struct Search {
   std::span<const Address> calls;
-  const std::string* found = nullptr;
+  const NvidiaLibrary* found = nullptr;
 };
 
 int look_in(dl_phdr_info* module, std::size_t /*size*/, void* data) {
@@ -34,14 +28,14 @@ int look_in(dl_phdr_info* module, std::size_t /*size*/, void* data) {
   const std::string_view path = module->dlpi_name;
   const std::string_view file = path.substr(path.rfind('/') + 1);
   const auto known = std::ranges::find_if(
-      libraries, [&](const Known& each) { return file.starts_with(each.file); });
+      libraries, [&](const NvidiaLibrary& each) { return file.starts_with(each.file); });
   if (known == libraries.end()) return 0;
   for (const auto& segment : std::span(module->dlpi_phdr, module->dlpi_phnum)) {
     const auto is_inside = [&](Address call) {
       return call - module->dlpi_addr - segment.p_vaddr < segment.p_memsz;
     };
     if (segment.p_type == PT_LOAD && std::ranges::any_of(search.calls, is_inside)) {
-      search.found = &known->blocks;
+      search.found = &*known;
     }
   }
   return search.found != nullptr ? 1 : 0;
@@ -49,13 +43,13 @@ int look_in(dl_phdr_info* module, std::size_t /*size*/, void* data) {
 
 }  // namespace
 
-const std::string* name_by_caller() {
-  if (!journal::active() || !runs_on_threads_own_stack()) return nullptr;
+const NvidiaLibrary* calling_library() {
+  if (!runs_on_threads_own_stack()) return nullptr;
   Unwound unwound;
-  unwind(unwound, /*most=*/20);  // Enough to get through gpuheap and CUDA's runtime.
+  unwind(unwound, /*most=*/40);  // Enough to get through gpuheap, CUPTI and CUDA's runtime.
   Search search{std::span(unwound.calls).first(unwound.depth)};
   dl_iterate_phdr(look_in, &search);
   return search.found;
 }
 
-}  // namespace gpuheap::shim
+}  // namespace gpuheap
