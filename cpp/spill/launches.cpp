@@ -91,8 +91,6 @@ Trial::~Trial() {
 
 std::unique_ptr<Trial> before_launch(Driver& driver, const Kernel& kernel,
                                      const std::vector<Address>& words) {
-  // An optimizer's kernel lists many tensors, and takes several launches for a large one. The time
-  // of one launch then says too little.
   constexpr std::size_t kWordsOfAList = 256;
   // A kernel that goes on causing trades is tried in place now and then, in case it only streams.
   constexpr std::uint64_t kTradesBeforeATrial = 16;
@@ -104,16 +102,19 @@ std::unique_ptr<Trial> before_launch(Driver& driver, const Kernel& kernel,
     before_work({.words = words});
     return nullptr;
   }
+  // An optimizer's kernel lists many tensors, and takes several launches for a large one. The time
+  // of one launch says nothing then, and a slow one would have its state fetched in every step.
+  if (words.size() >= kWordsOfAList && !seems_tiled(kernel)) {
+    before_work({.words = words, .passes = kPassesOfAnUpdate, .series = kernel.function});
+    return nullptr;
+  }
   std::unique_lock lock(known->lock);
   Habit& habit = known->habit_of(kernel);
-  const bool is_list = words.size() >= kWordsOfAList;
-  const double passes = habit.passes.value_or(seems_tiled(kernel) ? kPassesOfTiles : 1);
   const Access access{
       .words = words,
-      .passes = is_list ? std::max(passes, kPassesOfAnUpdate) : passes,
+      .passes = habit.passes.value_or(seems_tiled(kernel) ? kPassesOfTiles : 1),
       .may_fetch = habit.trades < kTradesBeforeATrial << (2 * std::min<std::uint64_t>(
-                                                                  habit.chances_to_measure, 16)),
-      .series = is_list ? kernel.function : 0};
+                                                                  habit.chances_to_measure, 16))};
   lock.unlock();
   const Operands operands = before_work(access);
   lock.lock();

@@ -2,13 +2,15 @@
 
 #include "runtime/runtime.hpp"
 #include "spill/coming_back.hpp"
+#include "spill/survey.hpp"
 
 namespace gpuheap::spill {
 namespace {
 
-// In passes over the link. Fetching a page costs a little more than one. A trade also sends another
-// page away, which will have to come back.
-constexpr double kWorthFetching = 2.5;
+// In passes over the link. A page that is fetched has to leave again before the next peak, and a
+// kernel that streams must stay below that cost even if it was timed while the link was busy. A
+// trade also sends another page away, which will have to come back.
+constexpr double kWorthFetching = 1.4 * kPassesOfARoundTrip;
 constexpr double kWorthATrade = 5;
 
 std::vector<Use*> uses_named(BlockUses& uses, std::span<const Address> words) {

@@ -112,6 +112,19 @@ def test_kernel_with_much_shared_memory_gets_its_operand_back(checked_cuda):
     assert said_by(program, checked_cuda) == ["8", "0", "8"]
 
 
+def test_slow_launch_of_an_optimizer_does_not_fetch_its_state(simulator):
+    program = """
+    _core.stop_spill_clock(heap)
+    state, spike = malloc(24 * MiB), malloc(32 * MiB)
+    cuda("cuMemFree_v2", spike)()
+    for _ in range(3):
+        launches.compare_lists([state], [state], stream)()
+        stream.synchronize()
+    print(spilled(state))
+    """
+    assert said_by(program, simulator | {"SIMULATED_SLOW_LISTS": "1"}) == ["24"]
+
+
 def test_block_returns_for_a_network_card_and_then_stays(checked_cuda):
     program = """
     shared, other = malloc(8 * MiB), malloc(32 * MiB)

@@ -130,6 +130,17 @@ def test_operand_of_a_matrix_product_comes_back_first_and_a_streamed_one_stays(d
     assert is_intact(buffers)
 
 
+@pytest.mark.parametrize(("passes", "left_on_host"), [(3, 8 * MiB), (4, 0)])
+def test_operand_comes_back_only_if_its_passes_outweigh_a_round_trip(host, passes, left_on_host):
+    heap = host.heap(limit=16 * MiB, spill=64 * MiB)
+    _core.stop_spill_clock(heap)
+    state = heap.alloc(8 * MiB)
+    heap.alloc(16 * MiB).free()
+    heap.trim()
+    use(state, passes=passes)
+    assert spilled(heap, state) == left_on_host
+
+
 def test_new_block_does_not_get_the_host_pages_of_a_freed_one(device):
     heap = device.heap(limit=16 * MiB, spill=64 * MiB)
     old, new = heap.alloc(16 * MiB), heap.alloc(16 * MiB)

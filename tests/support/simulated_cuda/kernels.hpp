@@ -75,6 +75,7 @@ struct Lists {
 };
 
 inline void read_first_pair(const Lists& lists, Shape) {
+  if (std::getenv("SIMULATED_SLOW_LISTS") != nullptr) usleep(10'000);
   touch(lists.targets[0], 1);
   touch(lists.sources[0], 1);
 }
