@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "pool/records.hpp"
 
@@ -69,12 +71,17 @@ class BlockUses {
   }
 
   // The length of the job's step: what is used most rarely is used once in each. Zero if unknown.
+  // The few very rarest blocks do not count, as they may be a workspace or belong to an evaluation.
   [[nodiscard]] Tick period() const {
-    Tick longest = 0;
+    constexpr std::ptrdiff_t kBlocksForEachOutlier = 8;
+    std::vector<Tick> rhythms;
     for (const auto& [address, use] : uses_) {
-      if (use.idle(now_) <= 2 * use.rhythm) longest = std::max(longest, use.rhythm);
+      if (use.rhythm > 0 && use.idle(now_) <= 2 * use.rhythm) rhythms.push_back(use.rhythm);
     }
-    return longest;
+    if (rhythms.empty()) return 0;
+    const auto rarest = std::next(rhythms.begin(), std::ssize(rhythms) / kBlocksForEachOutlier);
+    std::ranges::nth_element(rhythms, rarest, std::greater{});
+    return *rarest;
   }
 
   std::map<Address, Use>& all() { return uses_; }

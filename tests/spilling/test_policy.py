@@ -6,6 +6,8 @@ import operator
 import pytest
 
 import gpuheap
+from gpuheap import _core
+from support import MiB
 from support.spill_traces import COST_OF_MOVING, SPIKE, Counts, peaks_of, replay, steps_of
 
 JOBS = "llama_fused", "llama_foreach", "resnet", "solver"
@@ -55,6 +57,17 @@ def test_optimizers_state_lives_on_the_host_and_nothing_moves(job, percent):
     step = steady_step(job, percent)
     assert step.spilled_state >= 0.9 * step.spilled >= 0.9 * bytes_over(job, percent)
     assert step.moved == 0
+
+
+@pytest.mark.parametrize("job", ["llama_fused", "llama_foreach"])
+def test_block_that_is_used_once_in_many_steps_is_not_taken_for_the_step(job):
+    limit = peaks_of(job)[SPIKE - 1] - bytes_over(job, 20)
+    with gpuheap.Heap(driver="host", limit=limit, spill="8GiB") as heap:
+        rare = heap.alloc(32 * MiB)
+        for _ in range(3):  # The heap begins to watch after its first use.
+            _core.note_work([rare.ptr], 1)
+            counts = replay(steps_of(job)[:SPIKE], heap)
+    assert min(step.moved for step in counts[SETTLING_STEPS:]) == 0
 
 
 @pytest.mark.parametrize("percent", PERCENTS)
