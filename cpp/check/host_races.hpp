@@ -6,6 +6,7 @@
 #include "check/conflicts.hpp"
 #include "check/copy_advisor.hpp"
 #include "check/host_signals.hpp"
+#include "record/calling_library.hpp"
 #include "runtime/runtime.hpp"
 
 namespace gpuheap::check {
@@ -40,7 +41,9 @@ class HostRaces {
 
     Copy copy{rows, uploads, site, track.now, work.queue.device, closely};
     copy.buffer = buffer_around(*copy.device, rows.address);
-    if (uploads && !stream_may_write_to(copy)) copy.digest = digest_of(copy);
+    if (uploads && !stream_may_write_to(copy) && !is_from_a_workspace(copy)) {
+      copy.digest = digest_of(copy);
+    }
     copy.sure = !signals_.function_may_come_before(track);
     if (!uploads) written_[rows.address] = {rows.span().end, track.now};
     constexpr std::size_t kMostPending = 256;
@@ -147,6 +150,16 @@ class HostRaces {
     return allocation.contains(address) ? allocation : Span{address, address + 1};
   }
 
+  // cuSOLVER changes entries of a matrix that it is uploading, knowing that no kernel will use
+  // them.
+  bool is_from_a_workspace(const Copy& copy) {
+    if (!copy.closely && !sites_of_solvers_.contains(copy.site)) return false;
+    const NvidiaLibrary* library = calling_library();
+    if (library == nullptr || !library->computes_on_host) return false;
+    sites_of_solvers_.insert(copy.site);
+    return true;
+  }
+
   bool stream_may_write_to(const Copy& copy) {
     const auto is_done = [&](Moment moment) { return order_.known_done(moment); };
     if (!std::ranges::all_of(unknown_work_, is_done)) return true;
@@ -219,6 +232,7 @@ class HostRaces {
   std::map<Address, Written> written_;  // By queued work, from that address on.
   std::size_t next_pruning_ = kFewestToPrune;
   Clock unknown_work_;
+  std::set<CallSiteId> sites_of_solvers_;
 };
 
 }  // namespace gpuheap::check

@@ -14,12 +14,12 @@ namespace {
 
 const auto& libraries = *new std::vector<NvidiaLibrary>{
     {"libcufft", "cuFFT plans"},         {"libcublas", "cuBLAS handles"},
-    {"libcudnn", "cuDNN handles"},       {"libcusolver", "cuSOLVER handles"},
+    {"libcudnn", "cuDNN handles"},       {"libcusolver", "cuSOLVER handles", true},
     {"libcusparse", "cuSPARSE handles"}, {"libcurand", "cuRAND generators"},
     {"libnccl", "NCCL buffers"}};
 
 struct Search {
-  std::span<const Address> calls;
+  std::span<const Address> calls;  // Those beyond the library that was found so far.
   const NvidiaLibrary* found = nullptr;
 };
 
@@ -34,11 +34,12 @@ int look_in(dl_phdr_info* module, std::size_t /*size*/, void* data) {
     const auto is_inside = [&](Address call) {
       return call - module->dlpi_addr - segment.p_vaddr < segment.p_memsz;
     };
-    if (segment.p_type == PT_LOAD && std::ranges::any_of(search.calls, is_inside)) {
-      search.found = &*known;
+    const auto call = std::ranges::find_if(search.calls, is_inside);
+    if (segment.p_type == PT_LOAD && call != search.calls.end()) {
+      search = {{std::next(call), search.calls.end()}, &*known};
     }
   }
-  return search.found != nullptr ? 1 : 0;
+  return 0;
 }
 
 }  // namespace

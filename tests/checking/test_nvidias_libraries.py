@@ -1,4 +1,4 @@
-"""Work on the streams that NVIDIA's libraries make for themselves."""
+"""What NVIDIA's libraries do on their own streams and in their own workspaces."""
 
 import subprocess
 
@@ -9,7 +9,7 @@ from support.checking import check, check_source
 
 # Two fills of one block, on two streams with no order. The four letters of its argument say whether
 # the library or the program makes the first stream and the second, and queues the two fills.
-PROGRAM = """
+FILLS = """
     #include <cuda.h>
     CUresult stream_of_library(CUstream*, unsigned);
     CUresult fill_by_library(CUdeviceptr, unsigned char, size_t, CUstream);
@@ -39,22 +39,45 @@ LIBRARY = """
     CUresult fill_by_library(CUdeviceptr block, unsigned char value, size_t size, CUstream stream) {
       return cuMemsetD8Async(block, value, size, stream);
     }
+    CUresult upload_by_library(CUdeviceptr block, const void* from, size_t size, CUstream stream) {
+      return cuMemcpyHtoDAsync(block, from, size, stream);
+    }
+"""
+# The source changes under each upload. Those that come after a line's first few are checked apart.
+UPLOADS = """
+    #include <cuda.h>
+    CUresult upload_by_library(CUdeviceptr, const void*, size_t, CUstream);
+    int main() {
+      CUcontext context;
+      CUdeviceptr block;
+      char* source;
+      cuInit(0);
+      cuDevicePrimaryCtxRetain(&context, 0);
+      cuCtxSetCurrent(context);
+      cuMemAlloc(&block, 100);
+      cuMemHostAlloc((void**)&source, 100, 0);
+      for (int turn = 0; turn < 6; ++turn) {
+        upload_by_library(block, source, 100, 0);
+        ++source[16];
+        cuStreamSynchronize(0);
+      }
+      return cuMemFree(block);
+    }
 """
 
 
-@pytest.fixture(scope="module")
-def program(simulator, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("library")
-    compiler = ["cc", f"-I{cupti_headers.wheel_file('cupti.h').parent}"]
+@pytest.fixture
+def build(simulator, tmp_path):
+    """Builds a program over a library that has the name of one of NVIDIA's."""
+    compiler = ["cc", f"-I{cupti_headers.wheel_file('cupti.h').parent}", "-xc", "-", "-xnone"]
     driver = f"{simulator['LD_LIBRARY_PATH']}/libcuda.so.1"
-    library, built = folder / "libcudnn.so.9", folder / "job"
-    for source, output, more in (
-        (LIBRARY, library, ["-shared", "-fPIC"]),
-        (PROGRAM, built, [library]),
-    ):
-        command = [*compiler, "-xc", "-", "-xnone", *more, driver, "-o", output]
+
+    def compiled(source, name, *more):
+        command = [*compiler, *more, driver, "-o", tmp_path / name]
         subprocess.run(command, input=source, text=True, check=True)
-    return built
+        return tmp_path / name
+
+    return lambda source, name: compiled(source, "job", compiled(LIBRARY, name, "-shared", "-fPIC"))
 
 
 @pytest.mark.parametrize(
@@ -68,14 +91,22 @@ def program(simulator, tmp_path_factory):
         ("PLPL", True),
     ],
 )
-def test_library_answers_for_its_own_streams_alone(checked_cuda, program, who, is_race):
-    checked = check("--", program, who, **checked_cuda)
+def test_library_answers_for_its_own_streams_alone(checked_cuda, build, who, is_race):
+    checked = check("--", build(FILLS, "libcudnn.so.9"), who, **checked_cuda)
     wanted = (1, ["stream-race"]) if is_race else (0, [])
     assert (checked.returncode, checked.kinds) == wanted, checked.stderr
 
 
+@pytest.mark.parametrize(
+    ("library", "kinds"), [("libcusolver.so.12", []), ("libcublas.so.13", ["host-race"])]
+)
+def test_only_a_solver_may_change_what_it_uploads(checked_cuda, build, library, kinds):
+    checked = check("--", build(UPLOADS, library), **checked_cuda)
+    assert (checked.returncode, checked.kinds) == (len(kinds), kinds), checked.stderr
+
+
 @pytest.mark.gpu
-def test_grouped_convolutions_and_batch_norms_of_cudnn_get_no_finding():
+def test_grouped_convolutions_batch_norms_and_eigenvalues_get_no_finding():
     program = """
         import torch
         for groups, side in (2, 4), (2, 5), (3, 8), (4, 16):
@@ -84,6 +115,7 @@ def test_grouped_convolutions_and_batch_norms_of_cudnn_get_no_finding():
                 layers = kind(width, width, 3, padding=1, groups=groups), torch.nn.BatchNorm2d(width)
                 images = torch.rand(2, width, side, side, device="cuda", requires_grad=True)
                 torch.nn.Sequential(*layers).cuda()(images).square().sum().backward()
+        torch.linalg.eig(torch.randn(4, 5, 5, device="cuda"))
     """
     checked = check_source(program, GPUHEAP_DRIVER="cuda")
     assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
