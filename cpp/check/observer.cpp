@@ -102,7 +102,11 @@ class Observer final : public WorkObserver {
   }
 
   void stream_made(StreamHandle stream, bool by_library) noexcept override {
-    state_.run([&] { state_.library_streams.made(stream, by_library); });
+    // The lock's holder may be waiting for a stream that waits for this thread.
+    ignoring_errors([&] {
+      state_.run_later(
+          [this, stream, by_library] { state_.library_streams.made(stream, by_library); });
+    });
   }
 
   void will_destroy(Queue queue) noexcept override {

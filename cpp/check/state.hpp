@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/error.hpp"
+#include "base/threads.hpp"
 #include "check/copy_advisor.hpp"
 #include "check/faults.hpp"
 #include "check/host_races.hpp"
@@ -104,6 +105,7 @@ class State {
     }
 
    private:
+    NoCancelling runs_to_its_end_;
     std::optional<Waiting> without_gil_;
     std::unique_lock<std::mutex> lock_;
     Unwatched own_calls_;

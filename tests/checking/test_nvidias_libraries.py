@@ -34,7 +34,7 @@ FILLS = """
 LIBRARY = """
     #include <cuda.h>
     CUresult stream_of_library(CUstream* made, unsigned flags) {
-      return cuStreamCreate(made, flags);
+      return cuStreamCreateWithPriority(made, flags, 0);
     }
     CUresult fill_by_library(CUdeviceptr block, unsigned char value, size_t size, CUstream stream) {
       return cuMemsetD8Async(block, value, size, stream);
@@ -112,9 +112,10 @@ def test_grouped_convolutions_batch_norms_and_eigenvalues_get_no_finding():
         for groups, side in (2, 4), (2, 5), (3, 8), (4, 16):
             width = 2 * groups
             for kind in torch.nn.Conv2d, torch.nn.ConvTranspose2d:
-                layers = kind(width, width, 3, padding=1, groups=groups), torch.nn.BatchNorm2d(width)
+                convolution = kind(width, width, 3, padding=1, groups=groups)
+                network = torch.nn.Sequential(convolution, torch.nn.BatchNorm2d(width)).cuda()
                 images = torch.rand(2, width, side, side, device="cuda", requires_grad=True)
-                torch.nn.Sequential(*layers).cuda()(images).square().sum().backward()
+                network(images).square().sum().backward()
         torch.linalg.eig(torch.randn(4, 5, 5, device="cuda"))
     """
     checked = check_source(program, GPUHEAP_DRIVER="cuda")

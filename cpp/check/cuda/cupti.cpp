@@ -4,6 +4,7 @@
 
 #include "base/calling_thread.hpp"
 #include "base/error.hpp"
+#include "base/threads.hpp"
 #include "check/cuda/call.hpp"
 #include "driver/cuda/api.hpp"
 
@@ -51,6 +52,7 @@ void on_call(void* /*user*/, int domain, std::uint32_t number, const CallbackDat
   const KnownCall& known = calls[number];
   if (known.decode == nullptr) return;
   const Unwatched own_calls;
+  const NoCancelling runs_to_its_end;
   const bool over = data->is_exit != 0;
   const CUresult result = over ? *data->result : CUDA_SUCCESS;
   ignoring_errors([&] {

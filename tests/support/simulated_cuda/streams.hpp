@@ -213,6 +213,10 @@ inline void answer(const cuStreamCreate_params& p) {
   stream_handles[*p.phStream] = &new_stream((p.Flags & CU_STREAM_NON_BLOCKING) == 0);
 }
 
+inline void answer(const cuStreamCreateWithPriority_params& p) {
+  answer(cuStreamCreate_params{p.phStream, p.flags});
+}
+
 inline void answer(const cuStreamDestroy_v2_params& p) {
   require_no_fault();
   require(stream_handles.erase(p.hStream) == 1, CUDA_ERROR_INVALID_HANDLE);
