@@ -1,18 +1,15 @@
 #include "base/gate.hpp"
 
-#include <condition_variable>
-#include <mutex>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
 
 #include "base/calling_thread.hpp"
-#include "base/error.hpp"
 
 namespace gpuheap::gate {
 namespace {
-
-struct WaitingRoom {
-  std::mutex mutex;
-  std::condition_variable changed;
-};
 
 // Both halves of `Traffic` are in one word, so that a launch pays for one atomic step each way.
 constexpr std::uint64_t kOneEver = std::uint64_t{1} << 32;
@@ -20,19 +17,21 @@ std::atomic<std::uint64_t> calls{0};
 std::atomic<int> allowed{0};
 std::atomic<std::uint64_t> changes{0};
 std::atomic<Preparation> prepare{nullptr};
-WaitingRoom* room = new WaitingRoom;
+std::atomic<std::uint32_t> announcements{0};
 thread_local int depth = 0;
 
-void announce(const auto& change) {
-  const std::lock_guard guard(room->mutex);
-  change();
-  room->changed.notify_all();
+void announce() {
+  ++announcements;
+  syscall(SYS_futex, &announcements, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
+// A thread may wait here for hours, and a signal's handler may then bring it here again, as when
+// `exit` runs a function that saves results. A condition variable would not bear that.
 void wait_until(const auto& done) {
   const Waiting waiting;
-  std::unique_lock lock(room->mutex);
-  room->changed.wait(lock, done);
+  for (std::uint32_t seen = announcements; !done(); seen = announcements) {
+    syscall(SYS_futex, &announcements, FUTEX_WAIT_PRIVATE, seen, nullptr);
+  }
 }
 
 bool take_allowance() {
@@ -49,26 +48,27 @@ std::atomic<unsigned> raised_flags{0};
 void set_preparation(Preparation preparation) { prepare = preparation; }
 
 void set(Flag flag, bool raised) {
-  announce([&] {
-    ++changes;
-    raised ? raised_flags |= flag : raised_flags &= ~unsigned{flag};
-  });
+  ++changes;
+  raised ? raised_flags |= flag : raised_flags &= ~unsigned{flag};
+  announce();
 }
 
 // A call is counted before it reads the flags, and a mover raises its flag before it reads the
 // count. So at least one of them sees the other.
 bool Pass::try_enter() {
-  if (depth++ > 0) return true;
-  calls += kOneEver + 1;
-  if (raised_flags == 0) [[likely]] {
-    return true;
+  if (depth == 0) {
+    calls += kOneEver + 1;
+    if (raised_flags != 0) [[unlikely]] {
+      --calls;
+      return false;
+    }
   }
-  --calls;
-  return false;
+  ++depth;
+  return true;
 }
 
+// The thread is not inside until the end, or the calls of a signal's handler would go unchecked.
 void Pass::enter(unsigned heeded, const Naming& naming) {
-  Rollback leave([] { --depth; });
   for (std::optional<std::uint64_t> prepared_at;;) {
     ++calls;
     const unsigned flags = raised_flags & heeded;
@@ -86,7 +86,7 @@ void Pass::enter(unsigned heeded, const Naming& naming) {
     }
   }
   calls += kOneEver;
-  leave.dismiss();
+  ++depth;
 }
 
 Pass::Pass() {
@@ -107,7 +107,8 @@ Bypass::Bypass() { ++depth; }
 Bypass::~Bypass() { --depth; }
 
 void allow(int calls_to_allow) {
-  announce([&] { allowed = calls_to_allow; });
+  allowed = calls_to_allow;
+  announce();
 }
 
 bool is_allowing() { return allowed > 0; }
@@ -119,7 +120,6 @@ Traffic traffic() {
 
 // The child's heaps start empty, so nothing of theirs is paused.
 void restart_in_child() {
-  room = new WaitingRoom;
   raised_flags = 0;
   allowed = 0;
   calls = 0;

@@ -40,14 +40,6 @@ std::size_t sum_of(std::uint64_t Stats::* figure) {
   return sum;
 }
 
-std::vector<int> gpus_with_heaps() {
-  std::vector<int> devices;
-  for (const auto& heap : open_heaps()) {
-    if (heap->driver().name() == "cuda") devices.push_back(heap->driver().device());
-  }
-  return devices;
-}
-
 class IdleWatch {
  public:
   void look(Seconds idle_time) {

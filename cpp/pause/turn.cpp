@@ -1,5 +1,6 @@
 #include "pause/turn.hpp"
 
+#include "driver/cuda/cuda_driver.hpp"
 #include "driver/gpus.hpp"
 #include "heap/locked_heap.hpp"
 #include "heap/spill_hook.hpp"
@@ -13,6 +14,14 @@ using Entry = PageTable::Entry;
 
 std::mutex* one_at_a_time = new std::mutex;
 bool stand_in_was_written = false;  // And the program has not been told.
+
+// To wait for its device would make a context, where the program has ended its own or has had none.
+bool is_dormant(const std::shared_ptr<Heap>& heap) {
+  const Stats now = heap->stats();
+  return heap->driver().name() == "cuda" &&
+         now.held_bytes + now.paused_bytes + now.spilled_bytes == 0 &&
+         !static_cast<CudaDriver&>(heap->driver()).contexts().has_primary();
+}
 
 // A kernel on any GPU may use the pages of another.
 std::vector<Driver*> devices_that_reach(const Runtime::Heaps& heaps) {
@@ -89,7 +98,16 @@ Runtime::Heaps open_heaps() {
   return open;
 }
 
+std::vector<int> gpus_with_heaps() {
+  std::vector<int> devices;
+  for (const auto& heap : open_heaps()) {
+    if (heap->driver().name() == "cuda") devices.push_back(heap->driver().device());
+  }
+  return devices;
+}
+
 Turn::Turn(Runtime::Heaps heaps) : lock_(*one_at_a_time), heaps_(std::move(heaps)) {
+  std::erase_if(heaps_, is_dormant);
   for (const auto& heap : heaps_) paused_before_[heap.get()] = heap->stats().paused_bytes;
   standstill_ = std::make_unique<Standstill>(devices_that_reach(heaps_));
 }

@@ -3,6 +3,7 @@
 #include <list>
 #include <mutex>
 
+#include "base/threads.hpp"
 #include "heap/moving.hpp"
 #include "pause/standstill.hpp"
 #include "runtime/runtime.hpp"
@@ -50,6 +51,7 @@ class Turn {
   void prepare(const Choice& choose);
   void release_idle_memory();
 
+  NoSignals no_signals_;  // A handler that calls CUDA would find the pages half moved.
   gate::Bypass bypass_;
   std::unique_lock<std::mutex> lock_;
   Runtime::Heaps heaps_;
@@ -60,5 +62,6 @@ class Turn {
 
 // The heaps that are open: all that a pause of the whole job moves.
 Runtime::Heaps open_heaps();
+std::vector<int> gpus_with_heaps();
 
 }  // namespace gpuheap

@@ -35,12 +35,12 @@ bool comes_to_a_halt(Heap& heap, Standstill& standstill, Need need) {
 }
 
 // `measure_room` is called when the heap is the mover's alone, so its answer stays true.
-void move_within(Turn& turn, const std::set<Address>& homes, Whereabouts from, Whereabouts to,
-                 const auto& measure_room) {
+void move_within(Turn& turn, Heap& heap, const std::set<Address>& homes, Whereabouts from,
+                 Whereabouts to, const auto& measure_room) {
   if (homes.empty()) return;
-  HeapMemory& memory = LockedHeap(*turn.heaps().front()).memory();
+  HeapMemory& memory = LockedHeap(heap).memory();
   std::optional<std::int64_t> room;
-  turn.move([&](Heap& /*heap*/, Address home, const PageTable::Entry& page) {
+  turn.move([&](Heap& /*same*/, Address home, const PageTable::Entry& page) {
     if (page.where != from || !homes.contains(home)) return page.where;
     if (!room) room = measure_room(memory);
     // Nothing would bring back a page that left after the episode's end.
@@ -87,10 +87,10 @@ void carry_out(Heap& heap, const Plan& plan, Need need) {
   Turn turn(own);
   if (!comes_to_a_halt(heap, turn.standstill(), need)) return;
   if (!heap.driver().memory().is_host_memory() || !plan.returning.empty()) prepare_heap(heap, plan);
-  move_within(turn, plan.leaving, {}, kSpilled,
+  move_within(turn, heap, plan.leaving, {}, kSpilled,
               [](const HeapMemory& memory) { return memory.ledger.room_to_spill(); });
   if (!plan.returning.empty()) release_idle_pages_for(heap, plan.returning_bytes);
-  move_within(turn, plan.returning, kSpilled, {},
+  move_within(turn, heap, plan.returning, kSpilled, {},
               [](const HeapMemory& memory) { return memory.pages.room_before_spilling(); });
 }
 

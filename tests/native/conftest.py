@@ -31,4 +31,6 @@ def driver_cases(compile_once, simulator):
     headers = cupti_headers.wheel_file("cupti.h").parent
     driver = Path(simulator["LD_LIBRARY_PATH"], "libcuda.so.1")
     source = HERE / "driver_cases/main.cpp"
-    return compile_once("driver_cases", "c++", f"-I{headers}", source, driver, "-pthread", "-ldl")
+    return compile_once(
+        "driver_cases", "c++", "-std=c++20", f"-I{headers}", source, driver, "-pthread", "-ldl"
+    )

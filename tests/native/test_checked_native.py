@@ -140,6 +140,14 @@ def test_wrong_program_on_the_drivers_calls_is_found(simulator, driver_cases, ca
     assert (checked.returncode, checked.kinds) == (1, [kind]), checked.stderr
 
 
+@pytest.mark.parametrize(
+    "case", ["stream_made_beside_a_full_queue", "uploads_of_a_cancelled_thread"]
+)
+def test_threads_go_on_as_they_do_without_the_checker(simulator, driver_cases, case):
+    checked = check("--", driver_cases, case, **simulator)
+    assert (checked.returncode, values(checked.stdout)) == (0, [1]), checked.stderr
+
+
 def test_threads_that_have_ended_leave_no_stream_in_the_checker(simulator, driver_cases):
     command = driver_cases, "threads_with_streams_of_their_own"
     checked = check("--", *command, **simulator)

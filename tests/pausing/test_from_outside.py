@@ -10,6 +10,7 @@ import pytest
 from gpuheap._live import pausing
 from gpuheap._live.jobs import processes_of
 from support.commands import GPUHEAP
+from support.live_jobs import held_by, is_waiting_at_gate
 from support.processes import environment, eventually
 
 KEEPS_A_BLOCK = """
@@ -22,15 +23,6 @@ KEEPS_A_BLOCK = """
     block.download(out := numpy.empty(block.nbytes, "u1"))
     print((out == 7).all(), heap.stats().held_bytes // MiB, heap.stats().peak_host_bytes // MiB)
 """
-
-
-def held_by(pid):
-    answers = [process.ask("status") for process in processes_of(pid)]
-    return sum(heap["held_bytes"] for answer in answers for heap in answer["heaps"]) >> 20
-
-
-def is_waiting_at_gate(pid):
-    return "futex" in Path(f"/proc/{pid}/wchan").read_text()
 
 
 def test_job_is_held_at_its_next_call_and_keeps_all_content(job, gpuheap, checked_driver):

@@ -9,6 +9,7 @@ from textwrap import dedent
 
 import pytest
 
+from gpuheap._live.jobs import processes_of
 from support.processes import eventually
 
 _PRELUDE = """\
@@ -43,6 +44,15 @@ static void stand_still(void) { printf("%d\\n", getpid()); fflush(stdout); getch
 def stop(pid):
     os.kill(pid, signal.SIGSTOP)
     eventually(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
+
+
+def held_by(pid):
+    answers = [process.ask("status") for process in processes_of(pid)]
+    return sum(heap["held_bytes"] for answer in answers for heap in answer["heaps"]) >> 20
+
+
+def is_waiting_at_gate(pid):
+    return "futex" in Path(f"/proc/{pid}/wchan").read_text()
 
 
 def line_marked(word):

@@ -1,6 +1,7 @@
 #include "frontends/control/pausing.hpp"
 
 #include "base/json.hpp"
+#include "driver/context_changes.hpp"
 #include "frontends/shim/hooks.hpp"
 #include "pause/pausing.hpp"
 
@@ -24,6 +25,15 @@ bool come_to_standstill(Conversation& client, Standstill& standstill) {
   }
 }
 
+// The program must not end a context while this thread uses it.
+auto keep_contexts() {
+  const auto deadline = std::chrono::steady_clock::now() + 5s;
+  for (Backoff backoff; std::chrono::steady_clock::now() < deadline; backoff.pause()) {
+    if (auto locks = try_to_keep_contexts_of(gpus_with_heaps())) return locks;
+  }
+  throw Error("The job is in the middle of ending a CUDA context.");
+}
+
 Json describe(const Paused& paused) {
   return Json::object({{"saved_bytes", paused.saved_bytes},
                        {"dropped_bytes", paused.dropped_bytes},
@@ -34,10 +44,10 @@ Json describe(const Paused& paused) {
 }  // namespace
 
 void pause_on_request(Conversation& client, const std::string& /*argument*/) {
-  const auto is_on_gpu = [](const auto& heap) { return heap->driver().name() == "cuda"; };
   // Python may have copies of the driver's functions that only it could find.
-  if (!has_interpreter() && std::ranges::any_of(open_heaps(), is_on_gpu))
-    shim::watch_loaded_driver();
+  if (!has_interpreter() && !gpus_with_heaps().empty()) shim::watch_loaded_driver();
+  // A job that is held already may be waiting inside such an end, and has no more pages to move.
+  const auto contexts_stay = gate::has(gate::kHeld) ? std::nullopt : keep_contexts();
   Turn turn(open_heaps());
   const bool was_asleep = gate::has(gate::kAsleep);
   if (!client.say("shut") || !come_to_standstill(client, turn.standstill())) return;

@@ -9,6 +9,7 @@
 #include "hooks.hpp"
 #include "mistakes.hpp"
 #include "other_captures.hpp"
+#include "paused.hpp"
 #include "process.hpp"
 #include "sharing.hpp"
 #include "streams.hpp"
@@ -73,6 +74,12 @@ int main(int count, char** arguments) {
       CASE(two_graphs_on_two_streams),
       CASE(pool_blocks_lost_before_a_reset),
       CASE(free_in_a_program_that_sleeps_while_it_waits),
+      CASE(stream_made_beside_a_full_queue),
+      CASE(uploads_of_a_cancelled_thread),
+      CASE(signal_while_it_is_held),
+      CASE(signal_while_it_wakes),
+      CASE(pause_after_a_reset),
+      CASE(pause_after_its_own_context),
       CASE(missed_hooks)};
   words.assign(arguments, arguments + count + 1);
   cases.at(words[1])();

@@ -42,6 +42,43 @@ inline void thread_that_is_cancelled() {
   SHOW(outcome == PTHREAD_CANCELED);
 }
 
+// The checker makes a system call that can be cancelled, to see whether the source still exists.
+inline void uploads_of_a_cancelled_thread() {
+  const auto work = [](void* context) -> void* {
+    MUST(cuCtxSetCurrent(static_cast<CUcontext>(context)));
+    const CUdeviceptr block = filled(64, 0);
+    void* source = nullptr;
+    MUST(cuMemHostAlloc(&source, 64, 0));
+    pthread_cancel(pthread_self());
+    for (int count = 0; count < 2; ++count) MUST(cuMemcpyHtoDAsync(block, source, 64, nullptr));
+    pthread_testcancel();
+    return nullptr;
+  };
+  pthread_t worker{};
+  void* outcome = nullptr;
+  pthread_create(&worker, nullptr, work, use_primary());
+  pthread_join(worker, &outcome);
+  SHOW(outcome == PTHREAD_CANCELED);
+}
+
+inline void stream_made_beside_a_full_queue() {
+  const CUcontext context = use_primary();
+  filled(MiB, 0);
+  const CUstream stream = new_stream();
+  Latch latch(stream);
+  std::thread filler([=] {
+    MUST(cuCtxSetCurrent(context));
+    for (int count = 0; count < 1200; ++count)
+      MUST(cuLaunchHostFunc(stream, [](void*) {}, nullptr));
+    MUST(cuStreamSynchronize(stream));
+  });
+  ask_simulator("simulatedWaitForFullQueue");
+  new_stream();
+  latch.open = true;
+  filler.join();
+  SHOW(latch.passed);
+}
+
 inline void limit_on_the_size_of_files() {
   const rlimit none{};
   use_primary();
