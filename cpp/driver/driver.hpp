@@ -44,6 +44,8 @@ class Driver {
   KnownCaptures& captures() { return *captures_; }
   FenceRecorder& recorder() { return *recorder_; }
 
+  // Whether the next use of the device would have to make a context, which takes much memory.
+  [[nodiscard]] virtual bool lacks_context() const { return false; }
   // Whether `current_context` has ever answered `Separate`.
   [[nodiscard]] bool has_met_separate_context() const {
     return met_separate_context_.load(std::memory_order_relaxed);

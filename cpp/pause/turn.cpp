@@ -1,6 +1,5 @@
 #include "pause/turn.hpp"
 
-#include "driver/cuda/cuda_driver.hpp"
 #include "driver/gpus.hpp"
 #include "heap/locked_heap.hpp"
 #include "heap/spill_hook.hpp"
@@ -18,9 +17,8 @@ bool stand_in_was_written = false;  // And the program has not been told.
 // To wait for its device would make a context, where the program has ended its own or has had none.
 bool is_dormant(const std::shared_ptr<Heap>& heap) {
   const Stats now = heap->stats();
-  return heap->driver().name() == "cuda" &&
-         now.held_bytes + now.paused_bytes + now.spilled_bytes == 0 &&
-         !static_cast<CudaDriver&>(heap->driver()).contexts().has_primary();
+  return heap->driver().lacks_context() &&
+         now.held_bytes + now.paused_bytes + now.spilled_bytes == 0;
 }
 
 // A kernel on any GPU may use the pages of another.

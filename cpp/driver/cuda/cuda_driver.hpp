@@ -14,6 +14,7 @@ class CudaDriver final : public Driver {
 
   [[nodiscard]] std::string_view name() const override { return "cuda"; }
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] bool lacks_context() const override { return !contexts_.has_primary(); }
 
   CudaContexts& contexts() { return contexts_; }
   void forget_events() { streams_.events().forget_all(); }  // Their context has been destroyed.
