@@ -82,6 +82,7 @@ void record(const journal::HeapTag& heap, Op op, std::size_t nbytes, StackId sta
 
 // The file only grows, so a process that is killed leaves at least the peak before this one.
 void note_peak(HeapMemory& memory) {
+  refresh_uses(memory);  // The thread that has moved the pages may not have got to that yet.
   Told& told = memory.spill_state->told;
   told.at_peak = spilled_by_stack(memory);
   told.peak_bytes = told.spilled_bytes;
