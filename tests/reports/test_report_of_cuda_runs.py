@@ -59,6 +59,21 @@ def growth(report):
     return [each for each in report["findings"] if each["kind"] == "growth"]
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["outer loaded first", "inner loaded first"])
+def test_block_is_named_after_the_library_that_the_program_called(simulator, write, order):
+    source = write("call.c", "int call(int (*next)(void*), void* last) { return next(last); }")
+    headers = cupti_headers.wheel_file("cupti.h").parent
+    for name, file in ("libcusolver.so.12", source), ("libcufft.so.12", write("plan.c", PLANNER)):
+        subprocess.run(["cc", "-shared", "-fPIC", f"-I{headers}", file, "-o", name], check=True)
+    program = f"""{START_CUDA}
+    loaded = map(ctypes.CDLL, ["./libcusolver.so.12", "./libcufft.so.12"][::{order}])
+    outer, inner = [*loaded][::{order}]
+    outer.call(inner.plan, cuda.cuMemAlloc_v2)
+    """
+    peak = reported(write("job.py", program), **simulator)["traces"][0]["peak"]
+    assert [each["label"] for each in peak["by_name"]] == ["cuSOLVER handles"]
+
+
 def test_blocks_that_cufft_allocates_are_called_plans(simulator, write):
     headers = cupti_headers.wheel_file("cupti.h").parent
     compiler = ["cc", "-shared", "-fPIC", f"-I{headers}", write("plan.c", PLANNER)]

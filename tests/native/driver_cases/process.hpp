@@ -25,40 +25,41 @@ inline void signal_that_is_waited_for() {
   SHOW(sigwaitinfo(&wanted, nullptr));
 }
 
-inline void thread_that_is_cancelled() {
-  const auto work = [](void* context) -> void* {
-    MUST(cuCtxSetCurrent(static_cast<CUcontext>(context)));
+// The thread has been asked to end before it makes the calls.
+inline void in_a_cancelled_thread(void (*calls)()) {
+  const auto work = [](void* same) -> void* {
     pthread_cancel(pthread_self());
-    CUdeviceptr block = 0;
-    MUST(cuMemAlloc(&block, 4 * MiB));
-    MUST(cuMemFree(block));
+    reinterpret_cast<void (*)()>(same)();
     pthread_testcancel();
     return nullptr;
   };
   pthread_t worker{};
   void* outcome = nullptr;
-  pthread_create(&worker, nullptr, work, use_primary());
+  pthread_create(&worker, nullptr, work, reinterpret_cast<void*>(calls));
   pthread_join(worker, &outcome);
   SHOW(outcome == PTHREAD_CANCELED);
 }
 
+inline void thread_that_is_cancelled() {
+  static const CUcontext context = use_primary();
+  in_a_cancelled_thread([] {
+    MUST(cuCtxSetCurrent(context));
+    CUdeviceptr block = 0;
+    MUST(cuMemAlloc(&block, 4 * MiB));
+    MUST(cuMemFree(block));
+  });
+}
+
 // The checker makes a system call that can be cancelled, to see whether the source still exists.
 inline void uploads_of_a_cancelled_thread() {
-  const auto work = [](void* context) -> void* {
-    MUST(cuCtxSetCurrent(static_cast<CUcontext>(context)));
-    const CUdeviceptr block = filled(64, 0);
-    void* source = nullptr;
-    MUST(cuMemHostAlloc(&source, 64, 0));
-    pthread_cancel(pthread_self());
+  static const CUcontext context = use_primary();
+  static const CUdeviceptr block = filled(64, 0);
+  static void* source = nullptr;
+  MUST(cuMemHostAlloc(&source, 64, 0));
+  in_a_cancelled_thread([] {
+    MUST(cuCtxSetCurrent(context));
     for (int count = 0; count < 2; ++count) MUST(cuMemcpyHtoDAsync(block, source, 64, nullptr));
-    pthread_testcancel();
-    return nullptr;
-  };
-  pthread_t worker{};
-  void* outcome = nullptr;
-  pthread_create(&worker, nullptr, work, use_primary());
-  pthread_join(worker, &outcome);
-  SHOW(outcome == PTHREAD_CANCELED);
+  });
 }
 
 inline void stream_made_beside_a_full_queue() {
