@@ -65,7 +65,8 @@ class Allocations {
   void yield(Heap& heap) noexcept {
     const auto has_none = [&] { return !state_.quarantine.has_blocks_of(heap); };
     if (!state_.ask(has_none) && !waits_.advance_until(Keep::Nothing, kPatience, has_none)) {
-      const State::Lock lock(state_);
+      const State::Lock lock(state_, State::Lock::IfJammed::DoWithout);
+      if (!lock.is_held()) return;
       ignoring_errors([&] { state_.coverage.unchecked_blocks += state_.quarantine.abandon(heap); });
     }
     ignoring_errors([&] { release_guard_slots(heap); });

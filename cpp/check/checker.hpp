@@ -42,8 +42,12 @@ class Checker final : public AllocationHook {
   }
 
   void freed(Heap& heap, Span span, bool captured) noexcept override {
-    if (!take_freed(state_, span.begin, captured))
-      release_padded(heap, span.begin, Release::InOrder);
+    if (take_freed(state_, span.begin, captured)) return;
+    const auto release = [&heap, span] { release_padded(heap, span.begin, Release::InOrder); };
+    // The holder of a jammed lock may be about to queue work that touches this block.
+    bool is_put_off = false;
+    if (state_.has_jammed()) ignoring_errors([&] { is_put_off = state_.run_later(release); });
+    if (!is_put_off) release();
   }
 
   void refused_free(Address address, const Heap* heap) noexcept override {

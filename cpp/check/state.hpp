@@ -7,6 +7,7 @@
 #include "check/copy_advisor.hpp"
 #include "check/faults.hpp"
 #include "check/host_races.hpp"
+#include "check/jam_aware_mutex.hpp"
 #include "check/live_races.hpp"
 #include "check/lost_blocks.hpp"
 #include "check/quarantine.hpp"
@@ -27,9 +28,10 @@ class State {
 
   // Runs the task under the lock, and returns whether it ran to its end. The checker must not fail
   // the program's call, so after an error of its own it stops for good and runs no more tasks.
+  // It does the same after a jam, since it has then missed calls.
   bool run(auto task) noexcept {
-    const Lock lock(*this);
-    if (stopped_) return false;
+    const Lock lock(*this, Lock::IfJammed::DoWithout);
+    if (!lock.is_held() || stopped_) return false;
     try {
       if (has_later_tasks_.load(std::memory_order_acquire)) run_later_tasks();
       task();
@@ -53,6 +55,8 @@ class State {
     later_tasks_.push_back(std::move(task));
     return has_later_tasks_ = true;
   }
+
+  [[nodiscard]] bool has_jammed() const { return mutex_.has_jammed(); }
 
   // These need the lock.
   [[nodiscard]] bool hears_of_all_work() const {
@@ -92,22 +96,33 @@ class State {
   // if the program uses host functions, or the lock stays taken for a second.
   class Lock {
    public:
-    explicit Lock(State& state) : lock_(state.mutex_, std::defer_lock) {
+    enum class IfJammed : std::uint8_t { Wait, DoWithout };
+
+    explicit Lock(State& state, IfJammed if_jammed = IfJammed::Wait)
+        : lock_(state.mutex_, std::defer_lock) {
+      take(state, if_jammed);
+      if (is_held() && state.has_jammed()) state.stop_after_jam();
+    }
+    [[nodiscard]] bool is_held() const { return lock_.owns_lock(); }
+
+   private:
+    void take(State& state, IfJammed if_jammed) {
       if (!state.streams_call_host) {
         if (lock_.try_lock()) return;
+        if (if_jammed == IfJammed::DoWithout && state.has_jammed()) return;
         const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
         for (Backoff backoff; std::chrono::steady_clock::now() < deadline; backoff.pause()) {
           if (lock_.try_lock()) return;
         }
       }
       without_gil_.emplace();
-      lock_.lock();
+      if (if_jammed == IfJammed::Wait) return lock_.lock();
+      if (state.mutex_.lock_unless_jammed()) lock_ = {state.mutex_, std::adopt_lock};
     }
 
-   private:
     NoCancelling runs_to_its_end_;
     std::optional<Waiting> without_gil_;
-    std::unique_lock<std::mutex> lock_;
+    std::unique_lock<JamAwareMutex> lock_;
     Unwatched own_calls_;
   };
 
@@ -135,6 +150,15 @@ class State {
   LostBlocks lost_blocks{blocks, evidence};
 
  private:
+  void stop_after_jam() noexcept {
+    if (!stopped_) {
+      stop(
+          "The checker's own work stood at a stream that did not move, and held up another "
+          "thread.");
+    }
+    ignoring_errors([&] { run_later_tasks(); });
+  }
+
   void run_later_tasks() {
     std::unique_lock lock(later_lock_);
     const std::vector<std::function<void()>> tasks = std::exchange(later_tasks_, {});
@@ -143,7 +167,7 @@ class State {
     for (const auto& task : tasks) task();
   }
 
-  std::mutex mutex_;
+  JamAwareMutex mutex_;
   std::atomic<bool> stopped_{false};
   SpinLock later_lock_;
   std::vector<std::function<void()>> later_tasks_;

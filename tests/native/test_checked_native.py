@@ -148,6 +148,16 @@ def test_threads_go_on_as_they_do_without_the_checker(simulator, driver_cases, c
     assert (checked.returncode, values(checked.stdout)) == (0, [1]), checked.stderr
 
 
+def test_checker_stops_rather_than_hold_up_the_thread_that_a_stream_waits_for(
+    simulator, driver_cases
+):
+    command = driver_cases, "memory_used_beside_a_full_queue"
+    checked = check("--limit", "64MiB", "--", *command, **simulator)
+    assert values(checked.stdout) == values(run_plain(simulator, *command)) == [1, 1, 1]
+    assert (checked.kinds, checked.result["complete"]) == ([], False)
+    assert "stood at a stream that did not move" in checked.stderr
+
+
 def test_threads_that_have_ended_leave_no_stream_in_the_checker(simulator, driver_cases):
     command = driver_cases, "threads_with_streams_of_their_own"
     checked = check("--", *command, **simulator)

@@ -75,6 +75,7 @@ int main(int count, char** arguments) {
       CASE(pool_blocks_lost_before_a_reset),
       CASE(free_in_a_program_that_sleeps_while_it_waits),
       CASE(stream_made_beside_a_full_queue),
+      CASE(memory_used_beside_a_full_queue),
       CASE(uploads_of_a_cancelled_thread),
       CASE(signal_while_it_is_held),
       CASE(signal_while_it_wakes),

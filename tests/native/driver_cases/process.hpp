@@ -62,11 +62,12 @@ inline void uploads_of_a_cancelled_thread() {
   });
 }
 
-inline void stream_made_beside_a_full_queue() {
+// Another thread has filled the queue of a stream that waits for this one to make its `calls`.
+inline void beside_a_full_queue(auto calls) {
   const CUcontext context = use_primary();
   filled(MiB, 0);
   const CUstream stream = new_stream();
-  Latch latch(stream);
+  Latch latch(stream, /*most_milliseconds=*/45000);
   std::thread filler([=] {
     MUST(cuCtxSetCurrent(context));
     for (int count = 0; count < 1200; ++count)
@@ -74,10 +75,30 @@ inline void stream_made_beside_a_full_queue() {
     MUST(cuStreamSynchronize(stream));
   });
   ask_simulator("simulatedWaitForFullQueue");
-  new_stream();
+  calls();
   latch.open = true;
   filler.join();
   SHOW(latch.passed);
+}
+
+inline void stream_made_beside_a_full_queue() {
+  beside_a_full_queue([] { new_stream(); });
+}
+
+inline void memory_used_beside_a_full_queue() {
+  use_primary();
+  const CUstream stream = new_stream();
+  CUdeviceptr large = 0;
+  CUdeviceptr small = 0;
+  MUST(cuMemAllocAsync(&large, 40 * MiB, stream));
+  beside_a_full_queue([&] {
+    MUST(cuMemAllocAsync(&small, MiB, stream));
+    MUST(cuMemsetD8Async(small, 7, MiB, stream));
+    MUST(cuMemFreeAsync(large, stream));
+  });
+  MUST(cuStreamSynchronize(stream));
+  SHOW(holds(filled(40 * MiB, 8), 40 * MiB, 8));
+  SHOW(holds(small, MiB, 7));
 }
 
 inline void limit_on_the_size_of_files() {
