@@ -9,9 +9,9 @@ using enum Residence;
 using Entry = PageTable::Entry;
 
 // The checker has work of its own, which does not pass the gate. So no page may move under it.
-bool is_checked(const Turn& turn) {
+bool is_checked() {
   return std::ranges::any_of(
-      turn.heaps(), [](const auto& heap) { return allocation_hook(heap->driver()) != nullptr; });
+      open_heaps(), [](const auto& heap) { return allocation_hook(heap->driver()) != nullptr; });
 }
 
 // The program's results must be those of a real pause.
@@ -50,7 +50,7 @@ Paused pause(const Runtime::Heaps& heaps, const std::optional<std::string>& tag,
              Standstill::Duration patience) {
   if (tag) require_used_tag(*tag);
   return in_own_turn(heaps, patience, [&](Turn& turn) {
-    if (is_checked(turn)) return imitate_pause(turn, tag);
+    if (is_checked()) return imitate_pause(turn, tag);
     const TaggedRanges tagged(turn.heaps());
     return turn.pause([&](Heap& heap, Address home, const Entry& page) -> Whereabouts {
       const Tag* own = tagged.at(home);
@@ -84,7 +84,7 @@ void resume(const Runtime::Heaps& heaps, const std::optional<std::string>& tag, 
 }
 
 Paused put_to_sleep(Turn& turn) {
-  if (is_checked(turn)) throw Error("A job cannot be paused while it is being checked.");
+  if (is_checked()) throw Error("A job cannot be paused while it is being checked.");
   return turn.pause([](Heap& heap, Address /*home*/, const Entry& page) -> Whereabouts {
     if (page.where.residence != Device) return page.where;
     return {heap.driver().memory().is_host_memory() ? Host : Saved, Reason::Job};

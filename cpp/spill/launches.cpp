@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/spin_lock.hpp"
+#include "base/threads.hpp"
 #include "driver/known_captures.hpp"
 #include "spill/demand.hpp"
 #include "spill/watching.hpp"
@@ -77,6 +78,7 @@ bool is_worth_timing(const Operands& operands) {
 }  // namespace
 
 Trial::~Trial() {
+  const NoCancelling runs_to_its_end;
   using Seconds = std::chrono::duration<double>;
   const Seconds pass(static_cast<double>(spilled_bytes_) / kLinkBytesASecond);
   ignoring_errors([&] {

@@ -36,6 +36,11 @@ def test_threads_and_signals_behave_the_same(simulator, driver_cases, case):
     assert_same_on_heap(simulator, driver_cases, case, options=["--pause-idle", "60"])
 
 
+def test_thread_can_be_cancelled_while_the_job_spills(simulator, driver_cases):
+    options = ["--limit", "64MiB", "--spill", "256MiB"]
+    assert_same_on_heap(simulator, driver_cases, "launches_of_a_cancelled_thread", options=options)
+
+
 def test_limit_on_the_size_of_files_kills_nothing(simulator, driver_cases):
     # The simulated driver's pages are a file too.
     ours = run_on_heap(

@@ -5,7 +5,9 @@ import signal
 
 import pytest
 
+from gpuheap._live.jobs import processes_of
 from support.commands import GPUHEAP
+from support.devices import in_thread
 from support.live_jobs import held_by, is_waiting_at_gate
 from support.processes import environment, eventually
 from support.shim_runs import values
@@ -13,8 +15,8 @@ from support.shim_runs import values
 
 @pytest.fixture
 def start_case(job, simulator, driver_cases):
-    def start_case(case, *options):
-        launcher = [*GPUHEAP, "run", *options, "--"]
+    def start_case(case, *options, command="run"):
+        launcher = [*GPUHEAP, command, *options, "--"]
         return job([driver_cases, case], launcher, env=environment(**simulator))
 
     return start_case
@@ -44,3 +46,37 @@ def test_pause_makes_no_context(start_case, gpuheap, case):
     for command in "pause", "resume":
         assert gpuheap(command, str(running.pid)).returncode == 0
     assert values(running.finish()) == [0]
+
+
+def test_checked_job_is_not_paused_after_a_reset_either(start_case, gpuheap):
+    running = start_case("pause_after_a_reset", command="check")
+    assert "while it is being checked" in gpuheap("pause", str(running.pid)).stderr
+
+
+def test_held_job_can_exit_beside_a_thread_that_asks_for_the_context(start_case, gpuheap):
+    running = start_case("signal_while_it_is_held_in_a_retain")
+    assert gpuheap("pause", str(running.pid)).returncode == 0
+    print(file=running.process.stdin, flush=True)
+    eventually(lambda: is_waiting_at_gate(running.pid))
+    os.kill(running.pid, signal.SIGTERM)
+    eventually(lambda: running.process.poll() == 0)
+
+
+def test_capture_that_a_pause_waits_for_can_ask_for_the_context(start_case):
+    running = start_case("retain_in_a_capture")
+    with processes_of(running.pid)[0].converse("pause") as pause:
+        assert pause.hear() == "shut"
+        print(file=running.process.stdin, flush=True)
+        eventually(lambda: pause.say("wait") or pause.hear() == "still")
+    running.wait()
+    running.finish()
+
+
+def test_reset_waits_for_a_resume_that_is_under_way(start_case, gpuheap):
+    running = start_case("reset_during_a_resume")
+    assert gpuheap("pause", str(running.pid)).returncode == 0
+    resume = in_thread(lambda: gpuheap("resume", str(running.pid)))
+    running.go_on()
+    eventually(lambda: is_waiting_at_gate(running.pid))
+    assert values(running.finish()) == [1]
+    assert resume.result().returncode == 0

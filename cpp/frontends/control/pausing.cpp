@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 // A job stands still while this runs out, so a client that has been stopped is not waited for long.
 constexpr std::chrono::milliseconds kForAnswer = 30s;
 constexpr std::chrono::milliseconds kForOtherRanks = 10min;
+constexpr std::chrono::milliseconds kForContextToEnd = 5s;
 
 // Answers each "wait" and "step" with "still" or the obstacle. True if the client then says "save".
 bool come_to_standstill(Conversation& client, Standstill& standstill) {
@@ -25,13 +26,16 @@ bool come_to_standstill(Conversation& client, Standstill& standstill) {
   }
 }
 
-// The program must not end a context while this thread uses it.
+// The program must not end a context while this thread uses it. Empty if one is slow to end.
 auto keep_contexts() {
-  const auto deadline = std::chrono::steady_clock::now() + 5s;
-  for (Backoff backoff; std::chrono::steady_clock::now() < deadline; backoff.pause()) {
-    if (auto locks = try_to_keep_contexts_of(gpus_with_heaps())) return locks;
+  auto deadline = std::chrono::steady_clock::now() + kForContextToEnd;
+  for (Backoff backoff;; backoff.pause()) {
+    auto locks = try_to_keep_contexts_of(gpus_with_heaps());
+    const auto now = std::chrono::steady_clock::now();
+    const bool is_kept_by_a_move = !ContextEnd::any_is_under_way() && !gate::has(gate::kHeld);
+    if (is_kept_by_a_move) deadline = now + kForContextToEnd;
+    if (locks || now >= deadline) return locks;
   }
-  throw Error("The job is in the middle of ending a CUDA context.");
 }
 
 Json describe(const Paused& paused) {
@@ -46,8 +50,10 @@ Json describe(const Paused& paused) {
 void pause_on_request(Conversation& client, const std::string& /*argument*/) {
   // Python may have copies of the driver's functions that only it could find.
   if (!has_interpreter() && !gpus_with_heaps().empty()) shim::watch_loaded_driver();
-  // A job that is held already may be waiting inside such an end, and has no more pages to move.
-  const auto contexts_stay = gate::has(gate::kHeld) ? std::nullopt : keep_contexts();
+  const auto contexts_stay = keep_contexts();
+  if (!contexts_stay && !gate::has(gate::kHeld)) {
+    throw Error("The job is in the middle of ending a CUDA context.");
+  }
   Turn turn(open_heaps());
   const bool was_asleep = gate::has(gate::kAsleep);
   if (!client.say("shut") || !come_to_standstill(client, turn.standstill())) return;
@@ -63,6 +69,8 @@ void pause_on_request(Conversation& client, const std::string& /*argument*/) {
 }
 
 void resume_on_request(Conversation& client, const std::string& argument) {
+  // A held job has no work that an end could wait for, so one that is slow awaits this resume.
+  const auto contexts_stay = keep_contexts();
   Turn turn(open_heaps());
   try {
     if (gate::has(gate::kAsleep)) {

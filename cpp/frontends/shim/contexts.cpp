@@ -6,6 +6,7 @@
 #include <set>
 
 #include "check/session.hpp"
+#include "driver/context_changes.hpp"
 #include "driver/fence_recorder.hpp"
 #include "frontends/shim/allocations.hpp"
 #include "frontends/shim/captures.hpp"
@@ -25,6 +26,13 @@ namespace {
 
 std::mutex attaching;
 auto& attached = *new std::multiset<CUcontext>;
+
+// Orders the program's calls that begin and end a device's contexts. A pause does not take it, and
+// may thus wait for a thread that is about to make such a call.
+std::recursive_mutex& context_calls(int device) {
+  static constinit std::array<std::recursive_mutex, 64> locks;
+  return locks[static_cast<unsigned>(device) % locks.size()];
+}
 
 // This is no `CudaScope`, because the checker must take the wait for the program's own.
 CUresult wait_for(CUcontext context) {
@@ -173,22 +181,25 @@ bool wait_by_fences(Gpu& gpu) {
 }
 
 CUresult retain_primary(const Original& original, CUcontext* context, CUdevice device) {
-  const std::lock_guard guard(context_changes(device));
-  const CUresult result = with_room([&] { return original(context, device); });
-  if (result == CUDA_SUCCESS) ++Gpu::of(device).references;
-  return result;
+  return with_room([&] {
+    const std::lock_guard guard(context_calls(device));
+    const CUresult result = original(context, device);
+    if (result == CUDA_SUCCESS) ++Gpu::of(device).references;
+    return result;
+  });
 }
 
 // The program may hold references that the shim has not seen, so only the driver can say whether
 // this one is the last.
 CUresult release_primary(const Original& original, CUdevice device) {
   if (IdleMemory::process_is_exiting() || !is_active(device)) return original(device);
-  const std::lock_guard guard(context_changes(device));
+  const std::lock_guard guard(context_calls(device));
   Gpu& gpu = Gpu::of(device);
   CudaContexts& contexts = gpu.driver.contexts();
   CUcontext primary = active_primary(device);
   const bool is_heaps = contexts.is_primary(primary);
   if (--gpu.references > 0 || (is_heaps && !only_shim_uses(gpu))) return original(device);
+  const ContextEnd end(device);
   if (is_heaps) {
     ignoring_errors([&] { check::before_context_ends(gpu.driver); });
     ignoring_errors([&] { empty_context(gpu); });
@@ -203,9 +214,10 @@ CUresult release_primary(const Original& original, CUdevice device) {
 }
 
 CUresult reset_primary(const Original& original, CUdevice device) {
-  const std::lock_guard guard(context_changes(device));
+  const std::lock_guard guard(context_calls(device));
   CUcontext primary = active_primary(device);
   if (primary == nullptr) return original(device);
+  const ContextEnd end(device);
   Gpu& gpu = Gpu::of(device);
   if (gpu.driver.contexts().is_primary(primary)) {
     return end_heaps_context(gpu, [&] { return original(device); });
@@ -218,7 +230,7 @@ CUresult create_context(const Original& original, Word a, Word b, Word c, Word d
   const CUresult result = with_room([&] { return original(a, b, c, d, e); });
   // It may have the handle of a context whose blocks another thread is still freeing.
   if (const Gpu* gpu = result == CUDA_SUCCESS ? Gpu::of(current_context()) : nullptr) {
-    const std::lock_guard that_is_over(context_changes(gpu->driver.device()));
+    const std::lock_guard that_is_over(context_calls(gpu->driver.device()));
   }
   return result;
 }
@@ -226,8 +238,9 @@ CUresult create_context(const Original& original, Word a, Word b, Word c, Word d
 CUresult destroy_context(const Original& original, CUcontext context) {
   Gpu* gpu = Gpu::of(context);
   if (gpu == nullptr) return original(context);
-  const std::lock_guard guard(context_changes(gpu->driver.device()));
+  const std::lock_guard guard(context_calls(gpu->driver.device()));
   if (context == active_primary(gpu->driver.contexts().device())) return original(context);
+  const ContextEnd end(gpu->driver.device());
   if (gpu->driver.contexts().is_primary(context)) {
     return end_heaps_context(*gpu, [&] { return original(context); });
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "driver/context_changes.hpp"
 #include "frontends/shim/gpu.hpp"
 
 namespace gpuheap::shim {

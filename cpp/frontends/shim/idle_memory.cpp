@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "base/threads.hpp"
-#include "frontends/shim/contexts.hpp"
+#include "driver/context_changes.hpp"
 #include "frontends/shim/gpu.hpp"
 #include "heap/locked_heap.hpp"
 
@@ -12,6 +12,8 @@ namespace {
 
 std::atomic<bool> exiting{false};
 std::atomic<int> watched_devices{0};
+// The exit waits for this and not for the contexts, which a pause may keep for minutes.
+std::mutex releasing;
 
 }  // namespace
 
@@ -63,6 +65,7 @@ void IdleMemory::release_when_unused() {
   for (bool more = true; more;) {
     std::this_thread::sleep_for(kPeriod);
     const std::lock_guard context_stays(context_changes(gpu_.driver.device()));
+    const std::lock_guard exit_waits(releasing);
     if (exiting) return;
     std::unique_lock lock(mutex_);
     if (unused_bytes_ >= kGranule) {
@@ -85,8 +88,7 @@ void IdleMemory::stop_at_exit() {
   std::atexit([] {
     exiting = true;
     if (forked_after_cuda) return;
-    for (const Gpu* gpu : Gpu::all())
-      const std::lock_guard last_release_is_over(context_changes(gpu->driver.device()));
+    const std::lock_guard last_release_is_over(releasing);
   });
 }
 

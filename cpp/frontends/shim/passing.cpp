@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/lazy.hpp"
+#include "base/threads.hpp"
 #include "driver/cuda/api.hpp"
 #include "frontends/shim/gpu.hpp"
 #include "record/work_observer.hpp"
@@ -23,6 +24,7 @@ void add_words(const void* bytes, std::size_t size, std::vector<Address>& words)
 }  // namespace
 
 void Work::tell_spilling(const gate::Naming& naming, const spill::Kernel& kernel) {
+  const NoCancelling runs_to_its_end;
   ignoring_errors([&] {
     Gpu* gpu = Gpu::of(current_context());
     if (gpu == nullptr || gate::is_inside()) return;

@@ -79,6 +79,10 @@ int main(int count, char** arguments) {
       CASE(uploads_of_a_cancelled_thread),
       CASE(signal_while_it_is_held),
       CASE(signal_while_it_wakes),
+      CASE(signal_while_it_is_held_in_a_retain),
+      CASE(retain_in_a_capture),
+      CASE(reset_during_a_resume),
+      CASE(launches_of_a_cancelled_thread),
       CASE(pause_after_a_reset),
       CASE(pause_after_its_own_context),
       CASE(missed_hooks)};

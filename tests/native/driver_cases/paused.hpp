@@ -34,11 +34,21 @@ inline void signal_while_it_is_held() {
   MUST(cuMemsetD8(results, 7, 16));
 }
 
+inline void signal_while_it_is_held_in_a_retain() {
+  use_primary();
+  filled(MiB, 1);
+  std::signal(SIGTERM, [](int) { std::exit(0); });
+  stand_still();
+  std::thread([] { use_primary(); }).join();
+}
+
+inline void hold_pages(bool hold) {
+  reinterpret_cast<void (*)(bool)>(dlsym(RTLD_DEFAULT, "simulatedHoldNewPages"))(hold);
+}
+
 inline void signal_while_it_wakes() {
   const CUdeviceptr results = results_to_save_at_a_signal();
   stand_still();
-  const auto hold_pages =
-      reinterpret_cast<void (*)(bool)>(dlsym(RTLD_DEFAULT, "simulatedHoldNewPages"));
   hold_pages(true);
   const std::jthread sender([&, waking = pthread_self()] {
     ask_simulator("simulatedWaitForHeldPage");
@@ -70,4 +80,33 @@ inline void pause_after_its_own_context() {
   MUST(cuMemFree(filled(MiB, 1)));
   MUST(cuCtxDestroy(own));
   show_whether_primary_is_active_later();
+}
+
+inline void retain_in_a_capture() {
+  use_primary();
+  filled(MiB, 1);
+  const CUstream stream = new_stream();
+  MUST(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  stand_still();
+  use_primary();
+  CUgraph graph = nullptr;
+  MUST(cuStreamEndCapture(stream, &graph));
+  stand_still();
+}
+
+// The resume stands at its first new page until the test lets it go on.
+inline void reset_during_a_resume() {
+  use_primary();
+  filled(8 * MiB, 1);
+  hold_pages(true);
+  stand_still();
+  ask_simulator("simulatedWaitForHeldPage");
+  std::atomic<bool> resume_went_on{false};
+  const std::jthread holder([&] {
+    stand_still();
+    resume_went_on = true;
+    hold_pages(false);
+  });
+  MUST(cuDevicePrimaryCtxReset(0));
+  SHOW(resume_went_on.load());
 }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include <array>
 #include <csignal>
 
 #include "common.hpp"
@@ -59,6 +60,28 @@ inline void uploads_of_a_cancelled_thread() {
   in_a_cancelled_thread([] {
     MUST(cuCtxSetCurrent(context));
     for (int count = 0; count < 2; ++count) MUST(cuMemcpyHtoDAsync(block, source, 64, nullptr));
+  });
+}
+
+inline void launches_of_a_cancelled_thread() {
+  static const CUcontext context = use_primary();
+  static std::array<CUdeviceptr, 6> blocks{};
+  for (CUdeviceptr& block : blocks) block = filled(16 * MiB, 7);
+  in_a_cancelled_thread([] {
+    MUST(cuCtxSetCurrent(context));
+    CUmodule module = nullptr;
+    CUfunction kernel = nullptr;
+    MUST(cuModuleLoadData(&module, ""));
+    MUST(cuModuleGetFunction(&kernel, module, "write_bytes"));
+    long long offset = 0;
+    long long count = 4 * MiB;
+    int value = 7;
+    // A launch on spilled memory is timed, and so waits for the device first.
+    for (CUdeviceptr& block : blocks) {
+      new Latch(nullptr, /*most_milliseconds=*/50);
+      std::array<void*, 4> arguments{&block, &offset, &count, &value};
+      MUST(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, arguments.data(), nullptr));
+    }
   });
 }
 
