@@ -30,7 +30,7 @@ class Allocations {
       state_.call_sites.prefetch(stack);  // The same line usually launches a kernel next.
       is_able = keep_going(driver);
       has_sweeper = state_.sweeps.knows(driver);
-      routine = is_routine(stack);
+      routine = is_routine(stack, request.nbytes);
       Checked* spare = is_able ? state_.spares.take(heap, request) : nullptr;
       if (spare == nullptr) return;
       renewed = spare->layout.span.begin;
@@ -111,12 +111,15 @@ class Allocations {
   // Poisoning all that a training step frees would take a fifth of the GPU's time. So once a line
   // has had many blocks, its large ones get poison only where it is tested. A routine block that is
   // cut from such memory later on gets red zones, and keeps the content that it finds.
-  bool is_routine(StackId stack) {
+  // A huge block counts as several, since lines that make one in each step take most of that time.
+  bool is_routine(StackId stack, std::size_t nbytes) {
     constexpr std::uint8_t kCloselyChecked = 32;
+    constexpr std::size_t kCountsAgain = 128 * MiB;
+    constexpr std::size_t kHighestCount = 8;
     if (state_.options.precise || !state_.rounds.watching()) return false;
     if (stack >= blocks_by_stack_.size()) blocks_by_stack_.resize(stack + 1);
-    if (blocks_by_stack_[stack] == kCloselyChecked) return true;
-    ++blocks_by_stack_[stack];
+    if (blocks_by_stack_[stack] >= kCloselyChecked) return true;
+    blocks_by_stack_[stack] += std::min(1 + (nbytes / kCountsAgain), kHighestCount);
     return false;
   }
 

@@ -40,7 +40,12 @@ class CudaSweeper final : public Sweeper {
     CUmodule module = nullptr;
     GPUHEAP_CUDA(cuModuleLoadData, &module, image);
     GPUHEAP_CUDA(cuModuleGetFunction, &kernel_, module, "gpuheap_sweep");
-    aside_ = driver.streams().create_stream();
+    // An allocation may be waiting for a sweep, which must not queue behind the program's kernels.
+    constexpr int kBeyondHighestPriority = -100;  // CUDA takes the highest that it has.
+    CUstream aside = nullptr;
+    GPUHEAP_CUDA(cuStreamCreateWithPriority, &aside, CU_STREAM_NON_BLOCKING,
+                 kBeyondHighestPriority);
+    aside_ = reinterpret_cast<StreamHandle>(aside);
   }
   CudaSweeper(const CudaSweeper&) = delete;
   CudaSweeper& operator=(const CudaSweeper&) = delete;

@@ -135,12 +135,13 @@ def test_function_at_the_head_of_a_full_queue_can_run_and_free(simulator, option
     assert (checked.stdout.strip(), checked.kinds) == ("1", [])
 
 
-ROUTINE = """
-        stream, size = heap.stream(), 17 << 20
-        for turn in range(40):
+def routine(mib=17, blocks=40):
+    return f"""
+        stream, size = heap.stream(), {mib} << 20
+        for turn in range({blocks}):
             block = heap.alloc(size + turn * 100, stream=stream)
             middle = block.ptr + size // 2
-            if turn == 39:
+            if turn == {blocks - 1}:
                 break
             kernels.write(middle, 0, 64, stream)()
             kernels.write(block.ptr, block.nbytes - 64, 64, stream)()
@@ -159,12 +160,15 @@ ROUTINE = """
     ids=["correct", "overrun", "write after free"],
 )
 def test_large_blocks_of_a_long_loop_are_still_checked(checked_cuda, ending, kinds):
-    checked = run(checked_cuda, f"{ROUTINE}        {ending}")
+    checked = run(checked_cuda, f"{routine()}        {ending}")
     assert (checked.kinds, checked.result["complete"]) == (kinds, True), checked.stderr
 
 
-@pytest.mark.parametrize(("option", "poisoned"), [("", False), ("--precise", True)])
-def test_only_precise_poisons_all_of_them(checked_cuda, option, poisoned):
+@pytest.mark.parametrize(
+    ("option", "mib", "blocks", "poisoned"),
+    [("", 17, 40, False), ("--precise", 17, 40, True), ("", 17, 18, True), ("", 128, 18, False)],
+)
+def test_only_precise_poisons_all_of_them(checked_cuda, option, mib, blocks, poisoned):
     ending = """
         block.free()
         gpuheap.verify()
@@ -173,7 +177,7 @@ def test_only_precise_poisons_all_of_them(checked_cuda, option, poisoned):
         cuda("cuMemcpyDtoH_v2", left, middle, 2)()
         print(left.raw == bytes.fromhex("FB7F"))
     """
-    program = f"{ROUTINE}        kernels.write(middle, 0, 64, stream)(){ending}"
+    program = f"{routine(mib, blocks)}        kernels.write(middle, 0, 64, stream)(){ending}"
     assert run(checked_cuda, program, *option.split()).stdout == f"{poisoned}\n"
 
 

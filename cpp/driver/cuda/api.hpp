@@ -72,6 +72,7 @@ namespace gpuheap {
   X(cuModuleLoadData)                  \
   X(cuPointerGetAttributes)            \
   X(cuStreamCreate)                    \
+  X(cuStreamCreateWithPriority)        \
   X(cuStreamDestroy)                   \
   X(cuStreamGetCtx)                    \
   X(cuStreamGetId)                     \
