@@ -106,13 +106,18 @@ def test_capture_stays_valid_and_memory_changes_streams_after_it(
     )
     subprocess.run(build, input=LINKED.encode(), check=True)
     program = BESIDE_A_CAPTURE.format(before=before.format(linked=linked), begin=begin)
+    # Another thread records the fences, and the heap grows for as long as that one is late.
     program += """
-    for _ in range(100):
+    from support.processes import eventually
+    addresses = []
+    def last_ten_are_reused():
         cuda("cuCtxSynchronize")()
-        torch.free(torch.allocate(8 << 20, made_by("cuStreamCreate", 1), lasting=True))
-    print(gpuheap.heap().stats().held_bytes < 400 << 20)
+        addresses.append(torch.allocate(8 << 20, made_by("cuStreamCreate", 1), lasting=True))
+        torch.free(addresses[-1])
+        return set(addresses[-10:]) <= set(addresses[:-10])
+    eventually(last_ten_are_reused)
     """
-    assert output_of(program, **checked_cuda).split() == ["CUDA_SUCCESS", "True"]
+    assert output_of(program, **checked_cuda).split() == ["CUDA_SUCCESS"]
 
 
 def test_capture_that_began_before_install_stays_valid(checked_cuda):
