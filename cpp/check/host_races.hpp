@@ -41,7 +41,7 @@ class HostRaces {
 
     Copy copy{rows, uploads, site, track.now, work.queue.device, closely};
     copy.buffer = buffer_around(*copy.device, rows.address);
-    if (uploads && !stream_may_write_to(copy) && !is_from_a_workspace(copy)) {
+    if (uploads && !stream_may_write_to(copy) && !is_from_a_workspace()) {
       copy.digest = digest_of(copy);
     }
     copy.sure = !signals_.function_may_come_before(track);
@@ -150,14 +150,11 @@ class HostRaces {
     return allocation.contains(address) ? allocation : Span{address, address + 1};
   }
 
-  // cuSOLVER changes entries of a matrix that it is uploading, knowing that no kernel will use
-  // them.
-  bool is_from_a_workspace(const Copy& copy) {
-    if (!copy.closely && !sites_of_solvers_.contains(copy.site)) return false;
+  // cuSOLVER changes entries of a matrix that it is uploading, knowing that no kernel uses them.
+  // One line of Python may upload for any number of libraries, so the answer cannot be kept.
+  static bool is_from_a_workspace() {
     const NvidiaLibrary* library = calling_library();
-    if (library == nullptr || !library->computes_on_host) return false;
-    sites_of_solvers_.insert(copy.site);
-    return true;
+    return library != nullptr && library->computes_on_host;
   }
 
   bool stream_may_write_to(const Copy& copy) {
@@ -232,7 +229,6 @@ class HostRaces {
   std::map<Address, Written> written_;  // By queued work, from that address on.
   std::size_t next_pruning_ = kFewestToPrune;
   Clock unknown_work_;
-  std::set<CallSiteId> sites_of_solvers_;
 };
 
 }  // namespace gpuheap::check

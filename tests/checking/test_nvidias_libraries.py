@@ -105,6 +105,27 @@ def test_only_a_solver_may_change_what_it_uploads(checked_cuda, build, library, 
     assert (checked.returncode, checked.kinds) == (len(kinds), kinds), checked.stderr
 
 
+def test_solver_is_known_on_a_line_that_has_uploaded_for_others(checked_cuda, build):
+    solver = build(UPLOADS, "libcusolver.so.12").with_name("libcusolver.so.12")
+    program = f"""
+        import ctypes, gpuheap
+        from support.cuda_calls import cuda, made_by
+        cuda("cuInit", 0)()
+        cuda("cuCtxSetCurrent", made_by("cuDevicePrimaryCtxRetain", 0))()
+        block, source = gpuheap.heap().alloc(100), made_by("cuMemHostAlloc", 100, 0)
+        by_program = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
+        by_solver = ctypes.CDLL("{solver}").upload_by_library
+        for turn, upload in enumerate(5 * [by_program] + [by_solver]):
+            ctypes.memset(source, turn, 100)
+            assert upload(*map(ctypes.c_void_p, (block.ptr, source, 100, 0))) == 0
+            if upload is by_solver:
+                ctypes.memset(source, 9, 4)
+            cuda("cuStreamSynchronize", 0)()
+    """
+    checked = check_source(program, **checked_cuda)
+    assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
+
+
 @pytest.mark.gpu
 def test_grouped_convolutions_batch_norms_and_eigenvalues_get_no_finding():
     program = """
