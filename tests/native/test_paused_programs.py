@@ -22,12 +22,16 @@ def start_case(job, simulator, driver_cases):
     return start_case
 
 
-def test_handler_of_a_held_thread_waits_for_the_memory_too(start_case, gpuheap):
-    running = start_case("signal_while_it_is_held")
+def terminate_at_the_gate(running, gpuheap):
     assert gpuheap("pause", str(running.pid)).returncode == 0
     print(file=running.process.stdin, flush=True)
     eventually(lambda: is_waiting_at_gate(running.pid))
     os.kill(running.pid, signal.SIGTERM)
+
+
+def test_handler_of_a_held_thread_waits_for_the_memory_too(start_case, gpuheap):
+    running = start_case("signal_while_it_is_held")
+    terminate_at_the_gate(running, gpuheap)
     assert running.process.stdout.readline() == "saving\n"
     eventually(lambda: is_waiting_at_gate(running.pid))
     assert gpuheap("resume", str(running.pid)).returncode == 0
@@ -55,10 +59,7 @@ def test_checked_job_is_not_paused_after_a_reset_either(start_case, gpuheap):
 
 def test_held_job_can_exit_beside_a_thread_that_asks_for_the_context(start_case, gpuheap):
     running = start_case("signal_while_it_is_held_in_a_retain")
-    assert gpuheap("pause", str(running.pid)).returncode == 0
-    print(file=running.process.stdin, flush=True)
-    eventually(lambda: is_waiting_at_gate(running.pid))
-    os.kill(running.pid, signal.SIGTERM)
+    terminate_at_the_gate(running, gpuheap)
     eventually(lambda: running.process.poll() == 0)
 
 

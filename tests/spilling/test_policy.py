@@ -1,17 +1,11 @@
-"""What spilling chooses to put on the host, for traces of real jobs. Nothing here is timed.
-
-Ties are broken by address, so a few pages fare differently with the addresses that a run is given.
-"""
+"""What spilling chooses to put on the host, for traces of real jobs. Nothing here is timed."""
 
 import functools
 import operator
 
 import pytest
 
-import gpuheap
-from gpuheap import _core
-from support import MiB
-from support.spill_traces import COST_OF_MOVING, SPIKE, Counts, peaks_of, replay, steps_of
+from support.spill_traces import COST_OF_MOVING, SPIKE, Counts, peaks_of, run, steps_of
 
 JOBS = "llama_fused", "llama_foreach", "resnet", "solver"
 PERCENTS = 5, 20, 50
@@ -28,20 +22,6 @@ LEAST_COST = {
 }
 
 
-@pytest.fixture(autouse=True)
-def large_machine(machine):
-    """No block is ever touched, so this machine need not have the memory."""
-    machine("proc/meminfo", f"MemAvailable: {64 << 20} kB\n")
-
-
-def run(steps, limit):
-    with gpuheap.Heap(driver="host", limit=limit, spill="8GiB") as heap:
-        counts = replay(steps, heap)
-        heap.validate()
-        assert heap.stats().peak_held_bytes <= limit
-    return counts
-
-
 def bytes_over(job, percent):
     return peaks_of(job)[SPIKE - 1] * percent // (100 + percent)
 
@@ -56,21 +36,18 @@ def steady_step(job, percent) -> Counts:
 
 @pytest.mark.parametrize("percent", [5, 20])
 @pytest.mark.parametrize("job", ["llama_fused", "llama_foreach"])
-def test_optimizers_state_lives_on_the_host_and_next_to_nothing_moves(job, percent):
+def test_optimizers_state_lives_on_the_host_and_nothing_moves(job, percent):
     step = steady_step(job, percent)
     assert step.spilled_state >= 0.9 * step.spilled >= 0.9 * bytes_over(job, percent)
-    assert step.moved <= bytes_over(job, percent) / 20
+    assert step.moved == 0
 
 
 @pytest.mark.parametrize("job", ["llama_fused", "llama_foreach"])
 def test_block_that_is_used_once_in_many_steps_is_not_taken_for_the_step(job):
     limit = peaks_of(job)[SPIKE - 1] - bytes_over(job, 20)
-    with gpuheap.Heap(driver="host", limit=limit, spill="8GiB") as heap:
-        rare = heap.alloc(32 * MiB)
-        for _ in range(3):  # The heap begins to watch after its first use.
-            _core.note_work([rare.ptr], 1)
-            counts = replay(steps_of(job)[:SPIKE], heap)
-    assert min(step.moved for step in counts[SETTLING_STEPS:]) < bytes_over(job, 20) / 4
+    # The heap begins to watch after the first use of the block.
+    counts = run(steps_of(job)[:SPIKE], limit, uses_of_a_rare_block=3)
+    assert min(step.moved for step in counts[SETTLING_STEPS:]) == 0
 
 
 @pytest.mark.parametrize("percent", PERCENTS)
@@ -91,7 +68,7 @@ def test_operands_of_matrix_products_are_hardly_ever_used_in_place(job, percent)
 @pytest.mark.parametrize("job", JOBS)
 def test_step_costs_little_more_than_the_bytes_that_do_not_fit(job, percent):
     # At 50%, the optimizer's state is too small, and what streams more often has to join it.
-    slack = 1.6 if (job, percent) == ("llama_fused", 50) else 1.5
+    slack = 1.6 if (job, percent) == ("llama_fused", 50) else 1.4
     cost = steady_step(job, percent).cost / bytes_over(job, percent)
     assert 1 <= cost <= slack * LEAST_COST[job]
 

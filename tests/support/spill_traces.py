@@ -5,8 +5,11 @@
 
 import functools
 import lzma
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gpuheap
 from gpuheap import _core
@@ -56,6 +59,32 @@ def peaks_of(job: str) -> list[int]:
             elif kind == "free":
                 live -= sizes[numbers[0]]
     return peaks
+
+
+def run(steps: list[list[Line]], limit: int, uses_of_a_rare_block: int = 0) -> list[Counts]:
+    """Replay on a heap that spills. All the steps follow each use of the rare block.
+
+    Spilling breaks ties by address, and only a new process is given its addresses in a fixed order.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_run_here, steps, limit, uses_of_a_rare_block).result()
+
+
+def _run_here(steps: list[list[Line]], limit: int, uses_of_a_rare_block: int) -> list[Counts]:
+    with TemporaryDirectory() as root:
+        # No block is ever touched, so this machine need not have the memory.
+        Path(root, "proc").mkdir()
+        Path(root, "proc/meminfo").write_text(f"MemAvailable: {64 << 20} kB\n")
+        _core.read_host_room_from(root)
+        with gpuheap.Heap(driver="host", limit=limit, spill="8GiB") as heap:
+            rare = heap.alloc("32MiB") if uses_of_a_rare_block else None
+            for _ in range(uses_of_a_rare_block or 1):
+                if rare is not None:
+                    _core.note_work([rare.ptr], 1)
+                counts = replay(steps, heap)
+            heap.validate()
+            assert heap.stats().peak_held_bytes <= limit
+    return counts
 
 
 def replay(steps: list[list[Line]], heap: gpuheap.Heap) -> list[Counts]:
