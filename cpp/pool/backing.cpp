@@ -10,9 +10,10 @@ namespace {
 constexpr std::size_t kPagesPerHeap = 256;
 // Near the end of the device or the limit, what is stranded decides whether the job fits.
 constexpr std::size_t kPagesPerRoom = 1024;
-// A tag's memory is there to be paused, which takes time for each page, and its blocks mostly last.
-constexpr std::size_t kPagesPerTaggedBlock = 32;
 constexpr std::size_t kLargestPage = 16 * MiB;
+// A tag's memory is there to be paused, which takes time for each page, and its blocks mostly last.
+constexpr std::size_t kPagesPerTaggedBlock = 8;
+constexpr std::size_t kLargestTaggedPage = 32 * MiB;
 
 // Pages that are mapped into large reserved ranges, one by one. Any idle page can be given back.
 class PageBacking final : public Backing {
@@ -133,13 +134,14 @@ std::size_t Backing::page_size(Region region, std::size_t shortfall, std::size_t
     return std::clamp(std::bit_floor(ledger.budget(ceiling) / kPagesPerHeap), kGranule,
                       kLargestPage);
   }
+  const std::size_t of_heap = (held(Region::Large) + shortfall) / kPagesPerHeap;
+  const std::size_t of_block = role_ == PoolRole::Side ? shortfall / kPagesPerTaggedBlock : 0;
   const std::size_t share =
-      std::max((held(Region::Large) + shortfall) / kPagesPerHeap,
-               role_ == PoolRole::Side ? shortfall / kPagesPerTaggedBlock : 0);
+      std::max(std::min(of_heap, kLargestPage), std::min(of_block, kLargestTaggedPage));
   if (share < 2 * kGranule) return kGranule;
   const std::size_t room =
       std::min(resources_.ledger.room(ceiling), resources_.driver.memory().free_bytes());
-  return std::clamp(std::bit_floor(std::min(share, room / kPagesPerRoom)), kGranule, kLargestPage);
+  return std::max(std::bit_floor(std::min(share, room / kPagesPerRoom)), kGranule);
 }
 
 Extent* Backing::grow_into(Span vacant, const PlacementRequest& request, Region region,

@@ -191,7 +191,24 @@ def test_pause_leaves_little_pinned_and_resume_pins_it_again(gpu_like_host, litt
 def test_large_block_of_a_tag_has_few_pages_to_drop(gpu_like_host):
     heap, before = gpu_like_host.heap(), gpu_like_host.driver.inventory()[0]
     with gpuheap.tagged("cache", keep=False), heap.alloc(256 * MiB):
-        assert gpu_like_host.driver.inventory()[0] - before <= 33  # Pages end at round addresses.
+        assert gpu_like_host.driver.inventory()[0] - before <= 9  # Pages end at round addresses.
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_blocks_that_share_a_large_page_of_a_tag_are_touched_and_resumed_apart(heap, keep):
+    with gpuheap.tagged("cache", keep=keep):
+        heap.alloc(256 * MiB).free()
+        written, read, _ = [filled(heap, 6 * MiB, seed) for seed in range(3)]
+    before = pattern(read.nbytes, 1) if keep else 0
+    heap.pause("cache")
+    written.upload(pattern(written.nbytes, 8))
+    assert (content(read) == before).all()
+    assert heap.stats().held_bytes == 0
+    heap.resume("cache")
+    heap.validate()
+    assert 18 * MiB <= heap.stats().held_bytes < (18 + 32) * MiB
+    assert is_intact({8: written})
+    assert (content(read) == before).all()
 
 
 FULL_MACHINES = {
