@@ -17,6 +17,16 @@ def held_after_trim(heap):
     return heap.stats().held_bytes
 
 
+def begin_capture_beside_a_stranded_block(device, heap, stream):
+    """Leave 8 MiB that only a fence over the device brings back."""
+    gone = device.driver.create_stream()
+    block = heap.alloc(8 * MiB, stream=gone)
+    device.begin_capture(stream)
+    # Not earlier: after any test's pause the hooks announce captures, and the heap fences first.
+    block.free()
+    device.driver.destroy_stream(gone)
+
+
 @pytest.mark.parametrize("size", [512, 8 * MiB])
 def test_block_of_a_capture_is_reserved_until_its_graph_dies(device, heap, stream, size):
     device.begin_capture(stream)
@@ -48,11 +58,9 @@ def test_block_freed_during_a_capture_is_reserved_too(device, heap, relation):
 @pytest.mark.parametrize("stitch", [True, False])
 def test_growth_pressure_and_trimming_leave_a_capture_valid(device, stitch):
     heap = device.heap(limit=64 * MiB, stitch=stitch)
-    stream, gone = device.driver.create_stream(), device.driver.create_stream()
-    heap.alloc(8 * MiB, stream=gone).free()  # Only a fence over the device brings this back.
-    device.driver.destroy_stream(gone)
+    stream = device.driver.create_stream()
 
-    device.begin_capture(stream)
+    begin_capture_beside_a_stranded_block(device, heap, stream)
     inside = heap.alloc(8 * MiB, stream=stream)
     heap.alloc(16 * MiB).free()
     heap.trim()
@@ -67,10 +75,8 @@ def test_growth_pressure_and_trimming_leave_a_capture_valid(device, stitch):
 
 
 def test_heap_leaves_alone_a_capture_that_only_another_heap_has_seen(device, heap, stream):
-    other, gone = device.heap(), device.driver.create_stream()
-    other.alloc(8 * MiB, stream=gone).free()
-    device.driver.destroy_stream(gone)
-    device.begin_capture(stream)
+    other = device.heap()
+    begin_capture_beside_a_stranded_block(device, other, stream)
     heap.alloc(MiB, stream=stream).free()
     assert held_after_trim(other) == 8 * MiB
     device.end_capture(stream)()
