@@ -1,5 +1,6 @@
 import functools
 import gc
+import signal
 import subprocess
 import sys
 
@@ -17,6 +18,11 @@ pytest_plugins = ["support.commands", "support.live_jobs"]
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--require-browser", action="store_true", help="the same for Chromium")
+
+
+def pytest_sessionstart():
+    # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
