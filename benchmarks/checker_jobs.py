@@ -92,8 +92,7 @@ def _start(job: str, folder: Path, deadline: launchers.Deadline, stack: ExitStac
         commands |= dict.fromkeys(launchers.POOLS, launchers.under_sanitizer("--print-limit=5"))
     workers = {}
     for name, command in commands.items():
-        # cuBLAS needs this to be deterministic. It is PyTorch's own size on an H100.
-        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} | launchers.POOLS.get(name, {})
+        variables = launchers.POOLS.get(name, {})
         workers[name] = LaunchedWorker(folder / f"{job}, {name}", command, variables, deadline)
         stack.callback(workers[name].close)
     return workers
@@ -170,7 +169,11 @@ def _peak_held_bytes() -> int:
 
 
 def _digest_of_results(job: str) -> str:
-    """The timed passes would not do: their kernels add in an order that varies."""
+    """The timed passes would not do: their kernels add in an order that varies.
+
+    Since 2.10, PyTorch needs no CUBLAS_WORKSPACE_CONFIG for this. Leave it unset, because it slows
+    every matrix product on the host, and the checker's share of the time would then look smaller.
+    """
     import torch
 
     torch.use_deterministic_algorithms(True)
