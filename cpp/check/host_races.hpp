@@ -6,71 +6,97 @@
 #include "check/conflicts.hpp"
 #include "check/copy_advisor.hpp"
 #include "check/host_signals.hpp"
+#include "check/host_writes.hpp"
 #include "record/calling_library.hpp"
 #include "runtime/runtime.hpp"
 
 namespace gpuheap::check {
 
+inline Location in_pinned_heap(Driver& device, Address address) {
+  return runtime().pinned_heap(kind_of(device)).locate(address);
+}
+
+inline bool is_pinned(Driver& device, Address address) {
+  const Location::Kind where = in_pinned_heap(device, address).kind;
+  if (where != Location::Kind::Elsewhere) return where == Location::Kind::Block;
+  return device.memory().identify(address).kind == KnownMemory::Kind::Pinned;
+}
+
+// The host's side of a copy or a fill.
+struct HostCopy {
+  Rows rows;
+  bool writes = false;
+  bool outlasts_call = false;
+};
+
 // Finds pinned memory that changes or goes while a queued copy uses it. A copy is pending until the
 // program knows that it is done, so it does not matter when the copy really ran.
 class HostRaces {
  public:
-  HostRaces(Order& order, HostSignals& signals, CallSites& call_sites, Evidence& evidence)
-      : order_(order), signals_(signals), call_sites_(call_sites), evidence_(evidence) {}
+  HostRaces(Order& order, HostSignals& signals, CallSites& call_sites, Evidence& evidence,
+            Coverage& coverage)
+      : order_(order),
+        signals_(signals),
+        call_sites_(call_sites),
+        evidence_(evidence),
+        coverage_(coverage) {}
 
   // `closely`: read all of a large source, and not only a sample.
-  void will_copy(const Work& work, CallSiteId site, const Track& track, bool closely) {
-    const bool uploads = work.kind == Work::Kind::Upload;
-    const Rows& rows = uploads ? work.from : work.to;
-    for (Copy& earlier : pending_) {
-      if (!rows_overlap(earlier.rows, rows)) continue;
+  void will_copy(const HostCopy& side, CallSiteId site, const Track& track, bool closely) {
+    const auto& [rows, writes, outlasts_call] = side;
+    std::erase_if(pending_, [&](Copy& earlier) {
+      if (!rows_overlap(earlier.rows, rows)) return false;
       compare(earlier);
-      earlier.is_passed_on |= uploads;
-      // In a loop that never waits, each upload would otherwise hash the source for all before it.
-      const bool is_repeat = earlier.site == site && earlier.moment.track == track.now.track &&
-                             earlier.rows.address == rows.address &&
-                             earlier.rows.size() == rows.size();
-      if (is_repeat && !work.waits) earlier.digest.reset();
-      if (uploads && earlier.uploads) continue;
-      earlier.digest.reset();
-      if (signals_.is_unordered(earlier.moment, track)) {
-        evidence_.add({"host-unordered", nullptr, rows.span(), site, {}, true, earlier.site});
+      earlier.is_passed_on |= !writes;
+      if (writes || earlier.writes) {
+        earlier.digest.reset();
+        if (signals_.is_unordered(earlier.moment, track)) {
+          evidence_.add({"host-unordered", nullptr, rows.span(), site, {}, true, earlier.site});
+        }
       }
-    }
-    if (!work.pinned || work.waits) return;
+      // In a loop that never waits, each copy takes the place of the one before it.
+      return outlasts_call && earlier.site == site && earlier.writes == writes &&
+             earlier.moment.track == track.now.track && earlier.rows.address == rows.address &&
+             earlier.rows.size() == rows.size();
+    });
+    if (!outlasts_call) return;
 
-    Copy copy{rows, uploads, site, track.now, work.queue.device, closely};
+    Copy copy{rows, writes, site, track.now, track.queue.device, closely};
     copy.buffer = buffer_around(*copy.device, rows.address);
-    if (uploads && !stream_may_write_to(copy) && !is_from_a_workspace()) {
-      copy.digest = digest_of(copy);
+    if (writes) {
+      writes_.add(rows.span(), track.now);
+    } else {
+      take_digest(copy, track);
     }
-    copy.sure = !signals_.function_may_come_before(track);
-    if (!uploads) written_[rows.address] = {rows.span().end, track.now};
-    constexpr std::size_t kMostPending = 256;
-    if (pending_.size() == kMostPending) {
-      compare(pending_.front());
-      pending_.pop_front();
-    }
-    pending_.push_back(copy);
+    keep(copy);
   }
 
-  // Queued work has an address that is in no block. If that is pinned memory, the work may be the
-  // one that changes it.
-  void may_be_written(Address address, Moment moment) {
+  // Many streams may store to one flag, so that is never a race.
+  void will_store_flag(Span flag, Moment moment) {
     for (Copy& copy : pending_) {
-      if (!copy.buffer.contains(address)) continue;
-      copy.is_passed_on = true;
+      if (!copy.rows.span().overlaps(flag)) continue;
       compare(copy);
       copy.digest.reset();
     }
-    auto& [end, last] = written_[address];
-    end = kUnlimited;
-    if (last != kInEveryReplay) last = moment;
-    if (written_.size() < next_pruning_) return;
-    std::erase_if(written_, [&](auto& each) { return order_.known_done(each.second.moment); });
-    next_pruning_ = 2 * written_.size() + kFewestToPrune;
+    writes_.add(flag, moment);
   }
-  static constexpr Moment kInEveryReplay{kNoTrack, 1};
+
+  // A kernel or a function has an address that is in no block. If that is pinned memory, the work
+  // may be the one that changes it. It seldom goes backwards from its pointer.
+  void will_be_given(Address pointer, Moment moment) {
+    for_each_in_buffer_of(pointer, [&](Copy& copy) {
+      if (pointer >= copy.rows.span().end) return doubt(copy);
+      compare(copy);
+      copy.digest.reset();
+    });
+    writes_.add_pointer(pointer, moment);
+  }
+
+  // The same for a word that may be left over from an earlier call.
+  void may_be_given(Address word, Moment moment) {
+    for_each_in_buffer_of(word, [&](Copy& copy) { doubt(copy); });
+    writes_.add_possible_pointer(word, moment);
+  }
 
   void anything_may_be_written(Moment moment) {
     compare_all();
@@ -78,7 +104,7 @@ class HostRaces {
       copy.digest.reset();
       copy.is_passed_on = true;
     }
-    order_.merge(unknown_work_, moment);
+    writes_.add_unknown_work(moment);
   }
 
   void compare_all() {
@@ -88,7 +114,8 @@ class HostRaces {
   // The program is about to learn that these copies are done, and has not acted on that yet.
   void settle() {
     std::erase_if(pending_, [&](Copy& copy) {
-      return order_.known_done(copy.moment) && (compare(copy), true);
+      return order_.known_done(copy.moment) ? (compare(copy), true)
+                                            : signals_.may_know_of(copy.moment);
     });
   }
 
@@ -122,26 +149,18 @@ class HostRaces {
  private:
   struct Copy {
     Rows rows;  // Of the host's side.
-    bool uploads = false;
+    bool writes = false;
     CallSiteId site = kNoCallSite;
     Moment moment;
     Driver* device = nullptr;
     bool closely = false;
     Span buffer;
     std::optional<std::uint64_t> digest;  // Empty if a change would prove nothing.
-    bool sure = true;  // No host function runs ahead of it, which could be filling the buffer.
+    bool sure = true;  // No queued work could make a change, or be waiting for the host to make it.
+    bool is_unmapped = false;
     bool is_passed_on = false;  // Later work on a stream may read what it has downloaded.
     CallSiteId freed_at = kNoCallSite;
   };
-
-  struct Written {
-    Address end = 0;
-    Moment moment;
-  };
-
-  static Location in_pinned_heap(Driver& device, Address address) {
-    return runtime().pinned_heap(kind_of(device)).locate(address);
-  }
 
   static Span buffer_around(Driver& device, Address address) {
     const Location ours = in_pinned_heap(device, address);
@@ -157,19 +176,39 @@ class HostRaces {
     return library != nullptr && library->computes_on_host;
   }
 
-  bool stream_may_write_to(const Copy& copy) {
-    const auto is_done = [&](Moment moment) { return order_.known_done(moment); };
-    if (!std::ranges::all_of(unknown_work_, is_done)) return true;
-    const Span source = copy.rows.span();
-    for (auto next = written_.lower_bound(copy.buffer.begin);
-         next != written_.end() && next->first < source.end;) {
-      if (is_done(next->second.moment)) {
-        next = written_.erase(next);
-      } else if ((next++)->second.end > source.begin) {
-        return true;
-      }
+  void take_digest(Copy& copy, const Track& track) {
+    const HostWrites::Answer is_written = writes_.reach(copy.rows.span(), copy.buffer);
+    if (is_written == HostWrites::Answer::Yes || is_from_a_workspace()) return;
+    copy.digest = digest_of(copy);
+    copy.sure = is_written == HostWrites::Answer::No && !signals_.host_may_act_before(track);
+  }
+
+  void keep(const Copy& copy) {
+    constexpr std::size_t kMostPending = 1024;
+    if (pending_.size() == kMostPending) {
+      compare(pending_.front());
+      coverage_.lost_track_of_copies |= !signals_.may_know_of(pending_.front().moment);
+      pending_.pop_front();
     }
-    return false;
+    if (pending_.empty()) all_buffers_ = copy.buffer;
+    all_buffers_ = {std::min(all_buffers_.begin, copy.buffer.begin),
+                    std::max(all_buffers_.end, copy.buffer.end)};
+    pending_.push_back(copy);
+  }
+
+  void for_each_in_buffer_of(Address address, const auto& visit) {
+    if (!all_buffers_.contains(address)) return;
+    for (Copy& copy : pending_) {
+      if (!copy.buffer.contains(address)) continue;
+      copy.is_passed_on = true;
+      visit(copy);
+    }
+  }
+
+  // A change so far is the host's, and a later one may not be.
+  void doubt(Copy& copy) {
+    if (copy.sure) compare(copy);
+    copy.sure = false;
   }
 
   static std::uint64_t digest_of(const Copy& copy) {
@@ -188,47 +227,42 @@ class HostRaces {
   }
 
   void compare(Copy& copy) {
-    if (!copy.digest) return;
-    const Span source = copy.rows.span();
-    const char* what = "host-changed";
-    if (in_pinned_heap(*copy.device, source.begin).kind == Location::Kind::Elsewhere) {
-      if (copy.device->memory().identify(source.begin).kind != KnownMemory::Kind::Pinned) {
-        return copy.digest.reset();
-      }
+    if (!(copy.digest || copy.writes) || copy.is_unmapped || signals_.may_know_of(copy.moment))
+      return;
+    const Span span = copy.rows.span();
+    if (in_pinned_heap(*copy.device, span.begin).kind == Location::Kind::Elsewhere) {
+      if (!is_pinned(*copy.device, span.begin)) return copy.digest.reset();
       // A program can pin an array of its own, and then free it without telling CUDA.
-      const Address page = round_down(source.begin, getpagesize());
-      if (msync(pointer_to(page), source.end - page, MS_ASYNC) != 0 && errno == ENOMEM) {
-        what = "host-freed";
-      }
+      const Address page = round_down(span.begin, getpagesize());
+      copy.is_unmapped = msync(pointer_to(page), span.end - page, MS_ASYNC) != 0 && errno == ENOMEM;
+      if (copy.is_unmapped) return report("host-freed", copy);
     }
-    if (what == std::string_view("host-changed") && digest_of(copy) == copy.digest) return;
+    if (!copy.digest || digest_of(copy) == copy.digest) return;
     copy.digest.reset();
-    report(what, copy);
+    report("host-changed", copy);
   }
 
   // Nothing shows a read on the host. But if the program lets go of a download that it has never
   // waited for, then it has either read it too early or had no use for it.
   void doubt_if_never_awaited(const Copy& copy) {
-    if (copy.uploads || copy.is_passed_on || signals_.may_know_of(copy.moment)) return;
+    if (!copy.writes || copy.is_passed_on || signals_.may_know_of(copy.moment)) return;
     evidence_.add({"host-unawaited", nullptr, copy.rows.span(), copy.site, {}, /*sure=*/false});
   }
 
   void report(const char* what, const Copy& copy) {
     if (signals_.may_know_of(copy.moment)) return;
-    const bool sure = copy.sure || copy.freed_at != kNoCallSite;
+    const bool sure = copy.sure || copy.is_unmapped || copy.freed_at != kNoCallSite;
     evidence_.add({what, nullptr, copy.rows.span(), copy.site, {}, sure, copy.freed_at});
   }
-
-  static constexpr std::size_t kFewestToPrune = 1024;
 
   Order& order_;
   HostSignals& signals_;
   CallSites& call_sites_;
   Evidence& evidence_;
+  Coverage& coverage_;
   std::deque<Copy> pending_;
-  std::map<Address, Written> written_;  // By queued work, from that address on.
-  std::size_t next_pruning_ = kFewestToPrune;
-  Clock unknown_work_;
+  Span all_buffers_;  // Of the pending copies, and what lies between them.
+  HostWrites writes_{order_};
 };
 
 }  // namespace gpuheap::check

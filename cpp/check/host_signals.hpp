@@ -35,17 +35,29 @@ class HostSignals {
       ignoring_errors([&] { track.queue.device->streams().call(track.queue.stream, delay); });
     }
     will_store(track);
-    order_.merge(functions_, track.now);
+  }
+
+  // The stream runs a function that cannot be seen into, or waits for a flag. Either lets the
+  // program fill memory in time for the work that follows.
+  void host_may_act_at(Moment moment) {
+    std::erase_if(
+        acts_, [&](const auto& each) { return order_.known_done({each.first, each.second.last}); });
+    acts_.try_emplace(moment.track, Ticks{moment.tick}).first->second.last = moment.tick;
   }
 
   void may_be_known(const Track& track) { tell(order_.clock_of(track)); }
+  void all_may_be_known() {
+    for (const auto& [id, track] : order_.tracks()) may_be_known(track);
+    tell(order_.of_destroyed());
+  }
 
   // The stream waits for a flag, or for an event that a graph records, so it may follow any work.
   void has_hidden_order(const Track& track) {
     streams_await_flags_ = true;
     hidden_.insert(track.now.track);
+    host_may_act_at(track.now);
     tell_all();
-    for (const auto& [id, other] : order_.tracks()) may_be_known(other);
+    all_may_be_known();
   }
 
   void tell_all() {
@@ -57,8 +69,8 @@ class HostSignals {
 
   bool may_know_of(Moment moment) {
     collect();
-    const auto found = std::ranges::find(told_, moment.track, &Moment::track);
-    return is_hidden(moment.track) || (found != told_.end() && found->tick >= moment.tick);
+    return is_hidden(moment.track) ||
+           (moment.track < told_.size() && told_[moment.track] >= moment.tick);
   }
 
   // Whether nothing at all puts `earlier` before the next work on `later`.
@@ -66,15 +78,26 @@ class HostSignals {
     return !order_.precedes(earlier, later) && !is_hidden(later.now.track) && !may_know_of(earlier);
   }
 
-  [[nodiscard]] bool function_may_come_before(const Track& track) const {
-    return std::ranges::any_of(functions_, [&](Moment function) {
-      return !order_.known_done(function) && order_.precedes(function, track);
+  [[nodiscard]] bool host_may_act_before(const Track& track) const {
+    return std::ranges::any_of(acts_, [&](const auto& each) {
+      const auto& [id, ticks] = each;
+      const std::uint64_t earliest = std::max(ticks.first, order_.last_known_done(id) + 1);
+      return earliest <= ticks.last && order_.precedes({id, earliest}, track);
     });
   }
 
  private:
+  struct Ticks {
+    std::uint64_t first = 0;
+    std::uint64_t last = 0;
+  };
+
+  // Unlike a `Clock`, this keeps what is done. A copy is judged just after the wait for it.
   void tell(const Clock& clock) {
-    for (const Moment moment : clock) order_.merge(told_, moment);
+    for (const auto [track, tick] : clock) {
+      if (track >= told_.size()) told_.resize(track + 1);
+      told_[track] = std::max(told_[track], tick);
+    }
   }
 
   void collect() {
@@ -91,8 +114,8 @@ class HostSignals {
   Order& order_;
   Progress& progress_;
   std::map<TrackId, std::deque<std::pair<Ticket, Clock>>> pending_;
-  Clock told_;
-  Clock functions_;
+  std::vector<std::uint64_t> told_;  // By track, the last tick that the program may know of.
+  std::map<TrackId, Ticks> acts_;
   std::set<TrackId> hidden_;
   std::set<StackId> delayed_;
   bool streams_await_flags_ = false;

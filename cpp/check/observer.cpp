@@ -1,6 +1,6 @@
+#include "check/host_side.hpp"
 #include "check/per_thread.hpp"
 #include "check/turns.hpp"
-#include "check/work_check.hpp"
 #include "record/ring.hpp"
 
 namespace gpuheap::check {
@@ -32,7 +32,7 @@ class Observer final : public WorkObserver {
       state_.lost_blocks.note_work(work, references, state_.coverage.blocks);
       state_.coverage.met_opaque_work |= !finder_.can_see_into(work);
       if (work.capture != kNoCapture) {
-        note_host_writes(work, HostRaces::kInEveryReplay);
+        host_side_.note_capture(work);
         return finder_.note_capture(work, references);
       }
       if (work.kind == Kind::Graph && graphs_hide_order_) {
@@ -40,7 +40,7 @@ class Observer final : public WorkObserver {
       }
       WorkCheck check(state_, work, now);
       check.before(references);
-      look_at_host_memory(work, now);
+      host_side_.will_run(work, now);
       if (now.awaited.empty()) check.begin();
     });
     if (!now.awaited.empty()) {
@@ -79,8 +79,7 @@ class Observer final : public WorkObserver {
     state_.run([&] {
       if (event == this_threads_event()) {
         state_.copies.thread_waits();
-        // After the wait, a host function that has run would excuse any change.
-        if (state_.signals.any_pending()) state_.host_races.compare_all();
+        compare_before_a_wait();
       }
       state_.order.record(event, queue);
     });
@@ -88,6 +87,14 @@ class Observer final : public WorkObserver {
 
   void waits_for(Address event, Queue queue) noexcept override {
     state_.run([&] { state_.order.wait(event, queue); });
+  }
+
+  void will_await_event() noexcept override {
+    state_.run([&] { compare_before_a_wait(); });
+  }
+
+  void waited_for_all() noexcept override {
+    state_.run([&] { state_.excuse_queued_work(); });
   }
 
   void saw_done(Address event) noexcept override {
@@ -117,22 +124,10 @@ class Observer final : public WorkObserver {
 
   void will_queue_host_function() noexcept override { state_.streams_call_host = true; }
 
-  void will_tell_host(Queue queue, bool by_function) noexcept override {
-    const StackId stack = by_function ? current_stack(/*under_foreign_lock=*/true) : kNoStack;
-    state_.run([&] {
-      Track& track = state_.order.track(queue);
-      track.is_foreign |= queue.device->streams().current_context() != Context::Primary;
-      by_function ? state_.signals.will_call(track, stack) : state_.signals.will_store(track);
-    });
-  }
-
-  void will_call_with(Queue queue, std::span<const Word> words) noexcept override {
-    state_.run([&] {
-      Track& track = state_.order.track(queue);
-      const Moment moment = state_.order.advance(track);
-      track.ends_in_mark = false;
-      for (const Word& word : words) state_.host_races.may_be_written(word.value, moment);
-    });
+  void will_signal(Queue queue, const Signal& signal) noexcept override {
+    const bool is_function = signal.kind != Signal::Kind::Flag;
+    const StackId stack = is_function ? current_stack(/*under_foreign_lock=*/true) : kNoStack;
+    state_.run([&] { host_side_.will_signal(queue, signal, stack); });
   }
 
   void has_hidden_order(Queue queue) noexcept override {
@@ -174,7 +169,9 @@ class Observer final : public WorkObserver {
 
   void graph_made(Address graph, Address from) noexcept override {
     state_.run([&] {
-      graph == 0 ? finder_.forget_graphs() : finder_.copy_graph(graph, from);
+      if (graph == 0) return forget_graphs();
+      finder_.copy_graph(graph, from);
+      host_side_.copy_graph(graph, from);
       if (from == 0) state_.order.forget_event(graph);  // Another graph may get its handle.
     });
   }
@@ -202,7 +199,7 @@ class Observer final : public WorkObserver {
         block.seen_throughout = false;
         block.put_uses_in_the_past();
       });
-      finder_.forget_graphs();
+      forget_graphs();
     });
   }
 
@@ -229,38 +226,14 @@ class Observer final : public WorkObserver {
     }
   }
 
-  void look_at_host_memory(const Work& work, const WorkUnderWay& now) {
-    if (!state_.hears_of_all_work()) return;
-    if (work.kind == Kind::Graph) look_at_uploads_in(work, now);
-    const bool is_transfer = work.kind == Kind::Upload || work.kind == Kind::Download;
-    if (!is_transfer && finder_.strays().empty() && finder_.can_see_into(work)) return;
-    const Track& track = *state_.order.find(now.track);
-    if (is_transfer) {
-      const bool closely = now.is_among_first || state_.options.precise;
-      state_.host_races.will_copy(work, now.site, track, closely);
-    } else if (finder_.can_see_into(work)) {
-      note_host_writes(work, track.now);
-    } else {
-      state_.host_races.anything_may_be_written(track.now);
-    }
+  void forget_graphs() {
+    finder_.forget_graphs();
+    host_side_.forget_graphs();
   }
 
-  // A graph may also hold a function that fills the source, or wait for the host to do so.
-  void look_at_uploads_in(const Work& graph, const WorkUnderWay& now) {
-    if (state_.streams_call_host || graphs_hide_order_) return;
-    const bool closely = now.is_among_first || state_.options.precise;
-    for (const Rows& source : finder_.pinned_sources_of(graph.graph)) {
-      const KnownMemory known = graph.queue.device->memory().identify(source.address);
-      if (known.kind != KnownMemory::Kind::Pinned) continue;
-      const Work upload{.kind = Kind::Upload, .queue = graph.queue, .from = source, .pinned = true};
-      state_.host_races.will_copy(upload, now.site, *state_.order.find(now.track), closely);
-    }
-  }
-
-  void note_host_writes(const Work& work, Moment moment) {
-    for (const Address address : finder_.strays()) {
-      if (address != work.from.address) state_.host_races.may_be_written(address, moment);
-    }
+  // After the wait, a host function that has run would excuse any change.
+  void compare_before_a_wait() {
+    if (state_.signals.any_pending()) state_.host_races.compare_all();
   }
 
   // Hashing is slow, so it runs outside the lock.
@@ -276,6 +249,7 @@ class Observer final : public WorkObserver {
 
   State& state_;
   ReferenceFinder finder_{state_.blocks, state_.options.precise};
+  HostSide host_side_{state_, finder_};
   Turns turns_{state_};
   bool graphs_hide_order_ = false;
 };

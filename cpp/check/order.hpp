@@ -178,8 +178,11 @@ class Order {
            std::ranges::all_of(tracks_, [&](auto& each) { return is_earlier(each.second.now); });
   }
 
+  [[nodiscard]] std::uint64_t last_known_done(TrackId track) const {
+    return track < done_.size() ? done_[track] : 0;
+  }
   [[nodiscard]] bool known_done(Moment moment) const {
-    return moment.tick <= (moment.track < done_.size() ? done_[moment.track] : 0);
+    return moment.tick <= last_known_done(moment.track);
   }
 
   void forget(const Track& track) {

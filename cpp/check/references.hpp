@@ -26,9 +26,10 @@ class ReferenceFinder {
   const References& find(const Work& work, CallSiteId site) {
     found_.clear();
     strays_.clear();
+    possible_strays_.clear();
     if (work.kind == Work::Kind::Graph) {
       const auto graph = graphs_.find(work.graph);
-      return graph != graphs_.end() ? graph->second.references : found_;
+      return graph != graphs_.end() ? graph->second : found_;
     }
     if (!work.words.empty()) find_in_arguments(work, site);
     for (const Rows* end : {&work.from, &work.to}) {
@@ -45,6 +46,8 @@ class ReferenceFinder {
 
   // The addresses of the latest work that are in no block, and are unlikely to be leftovers.
   [[nodiscard]] const std::vector<Address>& strays() const { return strays_; }
+  // And those that may well be.
+  [[nodiscard]] const std::vector<Address>& possible_strays() const { return possible_strays_; }
 
   [[nodiscard]] bool can_see_into(const Work& work) const {
     if (work.kind == Work::Kind::Graph) return graphs_.contains(work.graph);
@@ -54,8 +57,7 @@ class ReferenceFinder {
   // A graph's arguments can be seen only during its capture, so its blocks are kept for replays.
   // An address in a block that is already freed is taken for a leftover.
   void note_capture(const Work& work, const References& references) {
-    auto& [graph, pinned_sources] = graphs_[work.capture];
-    if (work.kind == Work::Kind::Upload && work.pinned) pinned_sources.push_back(work.from);
+    References& graph = graphs_[work.capture];
     for (const Reference& reference : references) {
       if (reference.block->stage != Stage::Live) continue;
       const auto known = std::ranges::find(graph, reference.block, &Reference::block);
@@ -69,11 +71,6 @@ class ReferenceFinder {
     }
   }
 
-  [[nodiscard]] std::span<const Rows> pinned_sources_of(Address graph) const {
-    const auto found = graphs_.find(graph);
-    return found != graphs_.end() ? found->second.pinned_sources : std::span<const Rows>{};
-  }
-
   void copy_graph(Address graph, Address from) {
     graphs_.erase(graph);
     const auto source = graphs_.find(from);
@@ -82,11 +79,6 @@ class ReferenceFinder {
   void forget_graphs() { graphs_.clear(); }
 
  private:
-  struct Graph {
-    References references;
-    std::vector<Rows> pinned_sources;  // Of its uploads.
-  };
-
   void find_in_arguments(const Work& work, CallSiteId site) {
     const bool is_kernel = work.kind == Work::Kind::Kernel;
     KernelHabits* habits = is_kernel ? &habits_of(work, site) : nullptr;
@@ -96,7 +88,7 @@ class ReferenceFinder {
       const bool is_live = block != nullptr && (*block)->stage == Stage::Live;
       if (is_kernel && !is_live) habits->saw_junk(word);
       if (block == nullptr) {
-        if (!word.may_be_stale || !is_kernel) strays_.push_back(word.value);
+        (word.may_be_stale && is_kernel ? possible_strays_ : strays_).push_back(word.value);
       } else if (is_live || is_worth_a_test(work, site, word, **block)) {
         found_.push_back({*block, site, !word.may_be_stale, Reach::Anywhere, word.value, 1, &word});
         if (is_live && !(*block)->named) output = &word;
@@ -149,10 +141,11 @@ class ReferenceFinder {
 
   Blocks& blocks_;
   bool precise_;
-  std::map<Address, Graph> graphs_;
-  // These two are members, so that a launch allocates nothing.
+  std::map<Address, References> graphs_;
+  // These three are members, so that a launch allocates nothing.
   References found_;
   std::vector<Address> strays_;
+  std::vector<Address> possible_strays_;
   std::unordered_map<std::uint64_t, int> tests_of_slot_;  // By call site and slot.
   std::map<const std::string*, KernelHabits> habits_;
   std::vector<KernelHabits*> habits_by_site_;

@@ -72,6 +72,11 @@ class State {
     live_races.conclude();
     races.decide(/*finally=*/true);
   }
+  // For the end of a call of gpuheap's own that waits for streams on the program's behalf.
+  void excuse_queued_work() {
+    host_races.compare_all();
+    signals.all_may_be_known();
+  }
   void blame_call(StackId stack, const char* what, const CheckedPtr& block, Span bytes) {
     evidence.add({what, block.get(), bytes, call_sites.id_of({.stack = stack})});
   }
@@ -144,7 +149,7 @@ class State {
   HostSignals signals{order, progress};
   Races races{order, signals, sampler, evidence};
   LiveRaces live_races{signals, progress, sampler, evidence, options.precise};
-  HostRaces host_races{order, signals, call_sites, evidence};
+  HostRaces host_races{order, signals, call_sites, evidence, coverage};
   Faults faults{order, progress, evidence};
   CopyAdvisor copies{evidence};
   LostBlocks lost_blocks{blocks, evidence};

@@ -48,7 +48,10 @@ inline void verify(State& state, Waits& waits, bool last) {
 // Tests the heap's blocks and forgets them. False if that needs a wait which is not allowed.
 inline bool verify_and_forget(State& state, Waits& waits, Heap& heap, bool may_wait) noexcept {
   if (HostFunction::running()) return false;
-  state.run([] {});  // Carries out the frees that host functions have put off.
+  // Any `run` first carries out the frees that host functions have put off.
+  state.run([&] {
+    if (may_wait) state.excuse_queued_work();
+  });
   bool has_any = false;
   bool has_live = false;
   const Round all_work = [&] {

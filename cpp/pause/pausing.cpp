@@ -1,6 +1,7 @@
 #include "pause/pausing.hpp"
 
 #include "heap/tags.hpp"
+#include "record/work_observer.hpp"
 
 namespace gpuheap {
 namespace {
@@ -49,7 +50,7 @@ auto in_own_turn(const Runtime::Heaps& heaps, Standstill::Duration patience, con
 Paused pause(const Runtime::Heaps& heaps, const std::optional<std::string>& tag,
              Standstill::Duration patience) {
   if (tag) require_used_tag(*tag);
-  return in_own_turn(heaps, patience, [&](Turn& turn) {
+  const Paused done = in_own_turn(heaps, patience, [&](Turn& turn) {
     if (is_checked()) return imitate_pause(turn, tag);
     const TaggedRanges tagged(turn.heaps());
     return turn.pause([&](Heap& heap, Address home, const Entry& page) -> Whereabouts {
@@ -63,6 +64,10 @@ Paused pause(const Runtime::Heaps& heaps, const std::optional<std::string>& tag,
       return {tag || heap.driver().memory().is_host_memory() ? Host : Saved, Reason::Program};
     });
   });
+  for (const auto& heap : heaps) {
+    if (WorkObserver* checker = work_observer(kind_of(heap->driver()))) checker->waited_for_all();
+  }
+  return done;
 }
 
 void resume(const Runtime::Heaps& heaps, const std::optional<std::string>& tag, KeepHostMemory keep,

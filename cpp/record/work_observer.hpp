@@ -60,6 +60,17 @@ struct Work {
   CaptureId capture = kNoCapture;
 };
 
+// A stream stores a flag or calls the host, by which the program can learn of its progress.
+struct Signal {
+  // A known function is one of `Stream.call`, which reaches only the addresses in `words`.
+  enum class Kind : std::uint8_t { Flag, KnownFunction, Function };
+
+  Kind kind = Kind::Function;
+  Span flag;
+  std::span<const Word> words;
+  CaptureId capture = kNoCapture;
+};
+
 // One string for each text, for the life of the process.
 const std::string* lasting_name(std::string_view text);
 
@@ -76,14 +87,13 @@ class WorkObserver {
   // `this_threads_event`, recorded before the wait and seen done after it.
   virtual void recorded(Address event, Queue queue) noexcept = 0;
   virtual void waits_for(Address event, Queue queue) noexcept = 0;
+  virtual void will_await_event() noexcept = 0;  // On the host.
   virtual void saw_done(Address event) noexcept = 0;
+  virtual void waited_for_all() noexcept = 0;  // A call of gpuheap's has, for the program.
   virtual void stream_made(StreamHandle stream, bool by_library) noexcept = 0;
   virtual void will_destroy(Queue queue) noexcept = 0;
   virtual void will_queue_host_function() noexcept = 0;  // On a GPU, whose queues can fill up.
-  // The stream is to call the host or store a flag, by which the program can learn of its progress.
-  virtual void will_tell_host(Queue queue, bool by_function) noexcept = 0;
-  // A GPU's stream is to run a function of `Stream.call`, which can reach these addresses.
-  virtual void will_call_with(Queue queue, std::span<const Word> words) noexcept = 0;
+  virtual void will_signal(Queue queue, const Signal& signal) noexcept = 0;
   // The stream is ordered by more than events and waits. `kEveryStream`: any that launches a graph.
   virtual void has_hidden_order(Queue queue) noexcept = 0;
 

@@ -52,6 +52,7 @@ inline void synchronize(Driver& device, StreamHandle stream) {
 }
 
 inline void synchronize(Driver& device, Fence& event) {
+  if (WorkObserver* observer = work_observer(kind_of(device))) observer->will_await_event();
   event.wait();
   tell_of_done(device, number_of(event));
 }

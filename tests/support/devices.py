@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import threading
 
 import gpuheap
@@ -23,6 +24,11 @@ def in_thread(function):
     future = executor.submit(function)
     executor.shutdown(wait=False)
     return future
+
+
+def wait_unseen(stream):
+    """The stream's work is then done, and the checker has heard of no wait."""
+    _core.open_driver(os.environ["GPUHEAP_DRIVER"], 0).synchronize(stream.handle)
 
 
 class Latch:

@@ -9,7 +9,7 @@ import sys
 import numpy
 
 import gpuheap
-from support.devices import Latch
+from support.devices import Latch, wait_unseen
 from support.launches import launches
 
 heap = gpuheap.heap()
@@ -131,9 +131,7 @@ def free_under_a_kernel_that_has_long_run(wrong):
     values.fill(0)
     side.wait(stream)
     kernels.read(values.ptr, 0, 4096, side)()  # used
-    ran = Latch()
-    side.call(ran.release)
-    ran()  # CUDA knows nothing of this wait.
+    wait_unseen(side)
     if not wrong:
         stream.wait(side.record())
     values.free()  # freed

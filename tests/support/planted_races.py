@@ -11,7 +11,7 @@ import sys
 import numpy
 
 import gpuheap
-from support.devices import Latch
+from support.devices import Latch, wait_unseen
 from support.launches import launches
 
 SIZE = 1 << 20
@@ -128,11 +128,10 @@ def readers_share_weights_for_good(wrong):
 
 
 def staging_is_refilled_after_its_copy_has_long_run(wrong):
-    table, staging, ran = heap.alloc(4096, stream=stream), gpuheap.alloc_pinned(4096), Latch()
+    table, staging = heap.alloc(4096, stream=stream), gpuheap.alloc_pinned(4096)
     numpy.asarray(staging)[:] = random.integers(256, size=4096)
     table.upload(staging)  # used
-    stream.call(ran.release)
-    ran()  # CUDA knows nothing of this wait.
+    wait_unseen(stream)
     if not wrong:
         stream.synchronize()
     numpy.asarray(staging)[4000] += 1
@@ -163,15 +162,36 @@ def staging_is_filled_by_the_stream_itself(wrong):
 
 
 def each_copy_takes_new_pinned_memory(wrong):
-    table, ran = heap.alloc(4096, stream=stream), [Latch() for _ in range(4)]
-    for turn, latch in enumerate(ran):
+    table = heap.alloc(4096, stream=stream)
+    for turn in range(4):
         with gpuheap.alloc_pinned(4096) as staging:
             numpy.asarray(staging)[:] = random.integers(256, size=4096)
             table.upload(staging)  # used
             if wrong and turn == 3:
                 numpy.asarray(staging)[0] += 1
-        stream.call(latch.release)
-        latch()
+        wait_unseen(stream)
+
+
+def pause_waits_for_staging(wrong):
+    table, staging = heap.alloc(4096, stream=stream), gpuheap.alloc_pinned(4096)
+    numpy.asarray(staging)[:] = random.integers(256, size=4096)
+    table.upload(staging)  # used
+    if wrong:
+        numpy.asarray(staging)[0] += 1
+    gpuheap.pause()
+    numpy.asarray(staging)[1] += 1
+    gpuheap.resume()
+
+
+def closing_waits_for_staging(wrong):
+    staging = gpuheap.alloc_pinned(4096)
+    numpy.asarray(staging)[:] = random.integers(256, size=4096)
+    with gpuheap.Heap() as own:
+        table = own.alloc(4096, stream=own.stream())
+        table.upload(staging)  # used
+        if wrong:
+            numpy.asarray(staging)[0] += 1
+    numpy.asarray(staging)[1] += 1
 
 
 PROGRAMS = [

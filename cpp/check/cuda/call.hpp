@@ -35,7 +35,7 @@ using CallTable = std::initializer_list<std::pair<std::string_view, CallDecoder>
 extern const CallTable kWorkCalls;
 extern const CallTable kOrderCalls;
 void decode_graph_edit(const CudaCall& call);
-void tell_host(const CudaCall& call, bool by_function);  // For a call that takes its stream first.
+void tell_host(const CudaCall& call, Signal signal);  // For a call that takes its stream first.
 
 bool can_describe_kernels();  // Drivers before CUDA 12.4 do not tell a kernel's parameters.
 

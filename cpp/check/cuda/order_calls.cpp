@@ -52,6 +52,11 @@ void see_event(Call call) {
   if (call.succeeded) call.observer.saw_done(call.argument(kEvent));
 }
 
+void await_event(Call call) {
+  if (!call.over) call.observer.will_await_event();
+  see_event<0>(call);
+}
+
 void free_memory(Call call) {
   if (!call.over) call.observer.driver_will_free(call.argument(0));
 }
@@ -71,7 +76,7 @@ void take_memory(Call call) {
 // XLA frees a block once a host function on another stream has said that its transfer is done.
 void queue_host_function(Call call) {
   call.observer.will_queue_host_function();
-  tell_host(call, /*by_function=*/true);
+  tell_host(call, {Signal::Kind::Function});
 }
 
 // Captures and graphs.
@@ -141,9 +146,11 @@ void decode_graph_edit(Call call) {
 }
 
 // It counts from the start of the call, since the stream may tell before the call has returned.
-void tell_host(Call call, bool by_function) {
+void tell_host(Call call, Signal signal) {
+  if (call.over) return;
   const Queue queue = call.queue(call.argument(0));
-  if (!call.over && !is_captured(queue)) call.observer.will_tell_host(queue, by_function);
+  signal.capture = capture_on(queue);
+  call.observer.will_signal(queue, signal);
 }
 
 bool joins_default_stream(Queue queue) {
@@ -175,7 +182,7 @@ const CallTable kOrderCalls{
        if (call.succeeded) call.observer.waits_for(call.argument(1), all_of_context(call));
      }},
     {"cuEventQuery", see_event<0>},
-    {"cuEventSynchronize", see_event<0>},
+    {"cuEventSynchronize", await_event},
     {"cuEventElapsedTime", see_event<2>},
     {"cuEventElapsedTime_v2", see_event<2>},
     {"cuStreamQuery", wait_for_stream},

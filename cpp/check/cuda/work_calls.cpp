@@ -132,7 +132,8 @@ void describe_copy(Work& work, bool has_stream) {
     pending->devices_joined = {&open_driver(DriverKind::Cuda, target.device),
                                &open_driver(DriverKind::Cuda, source.device), work.queue.device};
   }
-  work.seems_to_wait = !has_stream && (on_host(to) || on_host(from));
+  // A copy within the host is done when its call returns, in either form.
+  work.seems_to_wait = has_stream ? on_host(to) && on_host(from) : on_host(to) || on_host(from);
   if (on_host(to) == on_host(from)) return;
   work.kind = on_host(to) ? Kind::Download : Kind::Upload;
   const bool pageable = (on_host(to) ? to : from) == Unknown;
@@ -227,9 +228,10 @@ void access_word(Call call) {
   pending->tell(call, call.argument(0), [](Work& work) { work.kind = Kind::Flag; });
 }
 
+template <std::size_t kBytes>
 void store_word(Call call) {
   access_word(call);
-  tell_host(call, /*by_function=*/false);
+  tell_host(call, {Signal::Kind::Flag, {call.argument(1), call.argument(1) + kBytes}});
 }
 
 void await_word(Call call) {
@@ -282,6 +284,8 @@ const CallTable kWorkCalls{
     {"cuMemcpy3DPeerAsync", copy_rows<CUDA_MEMCPY3D_PEER, 1>},
     {"cuMemcpyAtoH_v2", unknown_work<kNoStream>},
     {"cuMemcpyHtoA_v2", unknown_work<kNoStream>},
+    {"cuMemcpyAtoHAsync_v2", unknown_work<4>},
+    {"cuMemcpyHtoAAsync_v2", unknown_work<4>},
     {"cuMemcpyAtoD_v2", unknown_work<kNoStream>},
     {"cuMemcpyDtoA_v2", unknown_work<kNoStream>},
     {"cuMemcpyBatchAsync", unknown_work<8>},
@@ -291,8 +295,8 @@ const CallTable kWorkCalls{
     {"cuMemcpyWithAttributesAsync", unknown_work<4>},
     {"cuMemcpy3DWithAttributesAsync", unknown_work<2>},
     {"cuMemBatchDecompressAsync", unknown_work<4>},
-    {"cuStreamWriteValue32_v2", store_word},
-    {"cuStreamWriteValue64_v2", store_word},
+    {"cuStreamWriteValue32_v2", store_word<4>},
+    {"cuStreamWriteValue64_v2", store_word<8>},
     {"cuStreamWaitValue32_v2", await_word},
     {"cuStreamWaitValue64_v2", await_word},
     {"cuStreamBatchMemOp_v2", await_word},

@@ -54,8 +54,8 @@ void queue_function(Driver& driver, StreamHandle stream, nb::handle function,
   }
   if (kind_of(driver) == DriverKind::Cuda) {
     observer->will_queue_host_function();
-    const bool is_captured = driver.streams().capture_id(stream) != kNoCapture;
-    if (!is_captured) observer->will_call_with({&driver, stream}, words);
+    const CaptureId capture = driver.streams().capture_id(stream);
+    observer->will_signal({&driver, stream}, {Signal::Kind::KnownFunction, {}, words, capture});
     return call();
   }
   watched({Work::Kind::Function, {&driver, stream}, lasting_name(name), words}, call);

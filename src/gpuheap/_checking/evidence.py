@@ -82,6 +82,7 @@ class Coverage(NamedTuple):
     met_managed_memory: bool
     met_other_memory: bool
     met_opaque_work: bool
+    lost_track_of_copies: bool
     stopped_by: str
 
 
@@ -103,7 +104,7 @@ def parse(rows: bytes) -> Evidence:
                 tally = _tally(fields)
                 tallies[tally.key] = tally
             elif kind == "coverage":
-                counts, flags = _numbers(fields, 6), map(bool, _numbers(fields, 5))
+                counts, flags = _numbers(fields, 6), map(bool, _numbers(fields, 6))
                 coverage[counts[0]] = Coverage._make([*counts, *flags, next(fields)])
     return Evidence(list(tallies.values()), list(coverage.values()))
 

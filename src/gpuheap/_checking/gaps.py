@@ -58,8 +58,15 @@ def _of_work(coverage: list[Coverage], halts: list[Tally]) -> Iterator[Gap]:
     if any(each.met_opaque_work for each in coverage):
         yield Gap(
             "some work did not show its blocks",
-            "Some work did not show its blocks: a graph that was built by hand or changed, or a "
-            "batch or a box of copies. Its races and stale pointers went unchecked.",
+            "Some work did not show its blocks: a graph that was built by hand or changed, a "
+            "batch or a box of copies, or a copy of a CUDA array. Its races and stale pointers "
+            "went unchecked.",
+        )
+    if any(each.lost_track_of_copies for each in coverage):
+        yield Gap(
+            "too many copies were queued to follow them all",
+            "The program queued over 1,024 copies of pinned memory without a wait. Races with the "
+            "earliest of them went unchecked.",
         )
     running = "".join(dict.fromkeys(map(wording.halt, halts)))
     if any(each.left_work_behind for each in coverage):

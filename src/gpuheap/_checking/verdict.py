@@ -79,7 +79,7 @@ class Verdict(NamedTuple):
             if lack_samples and not self.mode.precise:
                 yield f"{doubt}; run again with --precise."
             else:
-                yield f"{doubt}. Not even --precise shows what was read, so see the advice."
+                yield f"{doubt}. Not even --precise shows who read or wrote, so see the advice."
 
     def as_json(self) -> dict[str, object]:
         return {

@@ -73,11 +73,12 @@ def _without_block(tally: Tally) -> str:
 
 
 def _about_pinned_memory(tally: Tally) -> str:
-    copy = f"this copy of {counted(tally.end - tally.begin, 'byte')}"
+    noun = "fill" if tally.culprit and tally.culprit.kind == "fill" else "copy"
+    copy = f"this {noun} of {counted(tally.end - tally.begin, 'byte')}"
     if tally.what == "host-unordered":
         return (
-            f"Nothing orders {copy} after one on another stream that uses the same pinned memory, "
-            "and one of them writes it. Make this stream wait for that one."
+            f"Nothing orders {copy} after work on another stream that uses the same pinned "
+            "memory, and one of them writes it. Make this stream wait for that one."
         )
     if tally.what == "host-unawaited":
         return (
@@ -89,9 +90,10 @@ def _about_pinned_memory(tally: Tally) -> str:
             f"The pinned memory of {copy} was freed before the program had waited for the copy. "
             "Keep it until then."
         )
-    doubt = " A host function ahead of the copy may have done that." * (not tally.sure)
+    doubt = " Queued work may have done that, or may have held the copy back for it."
     return (
-        f"The pinned source of {copy} changed before the program had waited for the copy.{doubt} "
+        f"The pinned source of {copy} changed before the program had waited for the copy."
+        f"{doubt * (not tally.sure)} "
         "Wait for an event that follows the copy first, or take new pinned memory for each copy."
     )
 
