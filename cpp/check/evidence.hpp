@@ -38,7 +38,7 @@ struct Coverage {
   bool met_managed_memory = false;
   bool met_other_memory = false;  // Of a device, and no block of a heap.
   bool met_opaque_work = false;   // Whose blocks are not known.
-  bool lost_track_of_copies = false;
+  bool fell_behind = false;       // So much was queued that some tests were left out.
   std::string stopped_by;
 };
 
@@ -134,8 +134,8 @@ class Evidence {
     return fields("coverage", driver_, coverage.blocks, coverage.unchecked_blocks,
                   coverage.unguarded_blocks, coverage.untrappable_blocks, coverage.watched_work,
                   coverage.finished, coverage.left_work_behind, coverage.met_managed_memory,
-                  coverage.met_other_memory, coverage.met_opaque_work,
-                  coverage.lost_track_of_copies, coverage.stopped_by);
+                  coverage.met_other_memory, coverage.met_opaque_work, coverage.fell_behind,
+                  coverage.stopped_by);
   }
 
   static std::string row(const Tally& tally) {

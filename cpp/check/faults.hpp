@@ -60,7 +60,8 @@ class Faults {
     constexpr int kMostBetweenStores = 32;
     if (!progress_.can_mark(track)) return false;
     Stream& stream = streams_[track.now.track];
-    if (alone || track.last_mark == 0 || ++stream.since_store == kMostBetweenStores) {
+    const bool is_due = alone || track.last_mark == 0 || ++stream.since_store >= kMostBetweenStores;
+    if (is_due && progress_.has_room(track)) {
       stream.since_store = 0;
       const Ticket ticket = progress_.mark(track);
       if (!progress_.is_valid(ticket)) return false;
@@ -77,7 +78,7 @@ class Faults {
   // A launch that reports the fault of an earlier one never ran.
   void end(Track& track, bool alone, bool queued) {
     if (queued) {
-      if (alone) progress_.mark(track);
+      if (alone) progress_.mark_if_room(track);
     } else if (auto& launches = streams_[track.now.track].launches; !launches.empty()) {
       launches.pop_back();
     }

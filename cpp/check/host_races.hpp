@@ -121,6 +121,12 @@ class HostRaces {
 
   void forget_all() { pending_.clear(); }
 
+  // The driver waits for the copies and then unmaps the buffer, which no thread may read meanwhile.
+  void will_unpin(Address buffer) {
+    compare_all();
+    std::erase_if(pending_, [&](const Copy& copy) { return copy.buffer.contains(buffer); });
+  }
+
   // A `kept` block is not reused before its transfers are done. PyTorch and CuPy let a program free
   // first and wait later, so there it is the block's reuse that is too early.
   void freed(Span block, Library library, bool kept, StackId stack) {
@@ -131,6 +137,7 @@ class HostRaces {
         doubt_if_never_awaited(copy);
         return true;
       }
+      copy.digest.reset();  // The heap may give the pages back.
       copy.freed_at = call_sites_.id_of({.stack = stack});
       if (caches_by_stream(library)) return false;
       report("host-freed", copy);
@@ -187,7 +194,7 @@ class HostRaces {
     constexpr std::size_t kMostPending = 1024;
     if (pending_.size() == kMostPending) {
       compare(pending_.front());
-      coverage_.lost_track_of_copies |= !signals_.may_know_of(pending_.front().moment);
+      coverage_.fell_behind |= !signals_.may_know_of(pending_.front().moment);
       pending_.pop_front();
     }
     if (pending_.empty()) all_buffers_ = copy.buffer;

@@ -47,7 +47,9 @@ class HostSide {
   void will_signal(Queue queue, const Signal& signal, StackId stack) {
     if (signal.capture != kNoCapture) return note_capture(*queue.device, signal);
     Track& track = state_.order.track(queue);
-    tell(track, signal.kind, stack);
+    track.is_foreign |= queue.device->streams().current_context() != Context::Primary;
+    if (signal.kind == Signal::Kind::Function) state_.signals.delay_first_call(track, stack);
+    tell(track, signal.kind);
     if (signal.flag.size() > 0) state_.host_races.will_store_flag(signal.flag, track.now);
     for (const Word& word : signal.words) state_.host_races.will_be_given(word.value, track.now);
   }
@@ -112,11 +114,10 @@ class HostSide {
     for (const Word& word : signal.words) keep_if_pinned(graph.pointers, device, word.value);
   }
 
-  void tell(Track& track, Signal::Kind kind, StackId stack) {
-    HostSignals& signals = state_.signals;
-    track.is_foreign |= track.queue.device->streams().current_context() != Context::Primary;
-    kind == Signal::Kind::Flag ? signals.will_store(track) : signals.will_call(track, stack);
-    if (kind == Signal::Kind::Function) signals.host_may_act_at(track.now);
+  void tell(Track& track, Signal::Kind kind) {
+    state_.signals.will_store(track);
+    if (kind != Signal::Kind::Flag) state_.progress.host_may_hold(track);
+    if (kind == Signal::Kind::Function) state_.signals.host_may_act_at(track.now);
   }
 
   // The order within a graph is not known. So a signal in it covers all of the graph, once that
@@ -126,7 +127,7 @@ class HostSide {
     if (found == graphs_.end()) return;
     const Graph& graph = found->second;
     HostRaces& races = state_.host_races;
-    if (graph.signal) tell(track, *graph.signal, state_.call_sites[site].stack);
+    if (graph.signal) tell(track, *graph.signal);
     if (graph.has_unknown_work) races.anything_may_be_written(track.now);
     for (const Span flag : graph.flags) races.will_store_flag(flag, track.now);
     for (const Address pointer : graph.pointers) races.will_be_given(pointer, track.now);

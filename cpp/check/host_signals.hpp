@@ -19,7 +19,11 @@ class HostSignals {
     order_.advance(track);
     collect();
     track.ends_in_mark = false;
-    const Ticket ticket = streams_await_flags_ ? Ticket{} : progress_.mark(track);
+    Ticket ticket;
+    if (!streams_await_flags_) {
+      // An earlier mark excuses more than it should, and never less.
+      ticket = progress_.has_room(track) ? progress_.mark(track) : Progress::latest(track);
+    }
     track.ends_in_mark = false;
     if (ticket.device == nullptr) return tell(order_.clock_of(track));
     pending_[ticket.track].emplace_back(ticket, order_.clock_of(track));
@@ -27,14 +31,13 @@ class HostSignals {
 
   // A function that runs at once would excuse the program that does not wait for it. So the first
   // from each place is held back for a moment.
-  void will_call(Track& track, StackId stack) {
+  void delay_first_call(const Track& track, StackId stack) {
     constexpr std::size_t kMostDelays = 32;
     if (delayed_.size() < kMostDelays && progress_.can_mark(track) &&
         delayed_.insert(stack).second) {
       const auto delay = [] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); };
       ignoring_errors([&] { track.queue.device->streams().call(track.queue.stream, delay); });
     }
-    will_store(track);
   }
 
   // The stream runs a function that cannot be seen into, or waits for a flag. Either lets the
@@ -46,9 +49,10 @@ class HostSignals {
   }
 
   void may_be_known(const Track& track) { tell(order_.clock_of(track)); }
+  void destroyed_may_be_known() { tell(order_.of_destroyed()); }
   void all_may_be_known() {
     for (const auto& [id, track] : order_.tracks()) may_be_known(track);
-    tell(order_.of_destroyed());
+    destroyed_may_be_known();
   }
 
   // The stream waits for a flag, or for an event that a graph records, so it may follow any work.
@@ -56,6 +60,7 @@ class HostSignals {
     streams_await_flags_ = true;
     hidden_.insert(track.now.track);
     host_may_act_at(track.now);
+    progress_.host_may_hold(track);
     tell_all();
     all_may_be_known();
   }

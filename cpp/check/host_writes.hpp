@@ -14,7 +14,9 @@ class HostWrites {
   explicit HostWrites(const Order& order) : order_(order) {}
 
   void add(Span bytes, Moment moment) {
-    written_[{bytes.begin, bytes.end, moment.track}] = moment.tick;
+    const auto entry = written_.try_emplace({bytes.begin, moment.track}).first;
+    entry->second = {is_done(*entry) ? bytes.end : std::max(bytes.end, entry->second.end),
+                     moment.tick};
     if (written_.size() < next_pruning_) return;
     std::erase_if(written_, [&](const auto& each) { return is_done(each); });
     next_pruning_ = (2 * written_.size()) + kFewestToPrune;
@@ -35,15 +37,15 @@ class HostWrites {
     const auto is_over = [&](Moment moment) { return order_.known_done(moment); };
     if (!std::ranges::all_of(unknown_work_, is_over)) return Answer::Yes;
     bool may_look_back = false;
-    for (auto next = written_.lower_bound({buffer.begin});
+    for (auto next = written_.lower_bound({buffer.begin, kNoTrack});
          next != written_.end() && next->first.begin < buffer.end;) {
       if (is_done(*next)) {
         next = written_.erase(next);
         continue;
       }
-      const Write write = (next++)->first;
-      if (bytes.overlaps({write.begin, write.end})) return Answer::Yes;
-      may_look_back |= write.end == kUnlimited;
+      const auto& [start, extent] = *next++;
+      if (bytes.overlaps({start.begin, extent.end})) return Answer::Yes;
+      may_look_back |= extent.end == kUnlimited;
     }
     const auto may_point_there = [&](const std::pair<Address, Moment>& each) {
       return buffer.contains(each.first) && !is_over(each.second);
@@ -54,24 +56,28 @@ class HostWrites {
   }
 
  private:
-  struct Write {
+  struct Start {
     Address begin = 0;
-    Address end = 0;
     TrackId track = kNoTrack;
 
-    auto operator<=>(const Write&) const = default;
+    auto operator<=>(const Start&) const = default;
   };
-  using Ticks = std::map<Write, std::uint64_t>;
+  // The farthest end and the latest tick of the writes that have one start.
+  struct Extent {
+    Address end = 0;
+    std::uint64_t tick = 0;
+  };
+  using Writes = std::map<Start, Extent>;
 
-  [[nodiscard]] bool is_done(const Ticks::value_type& entry) const {
-    return order_.known_done({entry.first.track, entry.second});
+  [[nodiscard]] bool is_done(const Writes::value_type& entry) const {
+    return order_.known_done({entry.first.track, entry.second.tick});
   }
 
   static constexpr std::size_t kFewestToPrune = 1024;
   static constexpr std::size_t kMostPossible = 2048;
 
   const Order& order_;
-  Ticks written_;
+  Writes written_;
   std::size_t next_pruning_ = kFewestToPrune;
   std::array<std::pair<Address, Moment>, kMostPossible> possible_;
   std::size_t possible_count_ = 0;

@@ -20,6 +20,7 @@ class Observer final : public WorkObserver {
     const StackId stack = current_stack(/*under_foreign_lock=*/true);
     WorkUnderWay& now = *under_way;
     now.clear();
+    if (work.capture == kNoCapture) await_room_on(work.queue);
     state_.run([&] {
       ++state_.coverage.watched_work;
       for (const TrackId id : state_.order.find_abandoned()) forget(*state_.order.find(id));
@@ -32,8 +33,9 @@ class Observer final : public WorkObserver {
       state_.lost_blocks.note_work(work, references, state_.coverage.blocks);
       state_.coverage.met_opaque_work |= !finder_.can_see_into(work);
       if (work.capture != kNoCapture) {
+        open_captures_.try_emplace(work.capture, Seen::Whole);
         host_side_.note_capture(work);
-        return finder_.note_capture(work, references);
+        return finder_.note_capture(work.capture, references);
       }
       if (work.kind == Kind::Graph && graphs_hide_order_) {
         state_.signals.has_hidden_order(state_.order.track(work.queue));
@@ -94,7 +96,10 @@ class Observer final : public WorkObserver {
   }
 
   void waited_for_all() noexcept override {
-    state_.run([&] { state_.excuse_queued_work(); });
+    state_.run([&] {
+      state_.host_races.compare_all();
+      state_.signals.all_may_be_known();
+    });
   }
 
   void saw_done(Address event) noexcept override {
@@ -125,12 +130,19 @@ class Observer final : public WorkObserver {
   void will_queue_host_function() noexcept override { state_.streams_call_host = true; }
 
   void will_signal(Queue queue, const Signal& signal) noexcept override {
-    const bool is_function = signal.kind != Signal::Kind::Flag;
+    const bool is_function = signal.kind == Signal::Kind::Function;
     const StackId stack = is_function ? current_stack(/*under_foreign_lock=*/true) : kNoStack;
-    state_.run([&] { host_side_.will_signal(queue, signal, stack); });
+    if (signal.capture == kNoCapture) await_room_on(queue);
+    state_.run([&] {
+      host_side_.will_signal(queue, signal, stack);
+      if (signal.capture == kNoCapture) return;
+      open_captures_.try_emplace(signal.capture, Seen::Whole);
+      finder_.note_capture(signal.capture, {});
+    });
   }
 
   void has_hidden_order(Queue queue) noexcept override {
+    streams_await_flags_ = true;
     state_.run([&] {
       if (queue.stream == kEveryStream) {
         graphs_hide_order_ = true;
@@ -150,8 +162,8 @@ class Observer final : public WorkObserver {
     state_.run([&] { state_.host_races.freed(block, library, kept, stack); });
   }
 
-  void will_unpin() noexcept override {
-    state_.run([&] { state_.host_races.compare_all(); });
+  void will_unpin(Address buffer) noexcept override {
+    state_.run([&] { state_.host_races.will_unpin(buffer); });
   }
 
   void handle_made(Address any_address) noexcept override {
@@ -170,8 +182,11 @@ class Observer final : public WorkObserver {
   void graph_made(Address graph, Address from) noexcept override {
     state_.run([&] {
       if (graph == 0) return forget_graphs();
-      finder_.copy_graph(graph, from);
-      host_side_.copy_graph(graph, from);
+      const auto capture = open_captures_.find(from);
+      const bool is_partial = capture != open_captures_.end() && capture->second == Seen::InPart;
+      finder_.copy_graph(graph, is_partial ? 0 : from);
+      host_side_.copy_graph(graph, is_partial ? 0 : from);
+      open_captures_.erase(graph);
       if (from == 0) state_.order.forget_event(graph);  // Another graph may get its handle.
     });
   }
@@ -204,6 +219,8 @@ class Observer final : public WorkObserver {
   }
 
  private:
+  enum class Seen : std::uint8_t { Whole, InPart };
+
   void forget(const Track& track) {
     state_.races.drop_cases(track.now.track);
     state_.rounds.will_destroy(track);
@@ -229,6 +246,17 @@ class Observer final : public WorkObserver {
   void forget_graphs() {
     finder_.forget_graphs();
     host_side_.forget_graphs();
+    for (auto& [capture, seen] : open_captures_) seen = Seen::InPart;
+  }
+
+  // A stream that is only slow then gets all its tests.
+  void await_room_on(Queue queue) {
+    if (!state_.streams_call_host && !streams_await_flags_) return;
+    const Ticket ticket = state_.ask([&] {
+      Track* track = state_.order.find(queue);
+      return track != nullptr ? state_.progress.to_await_for_room(*track) : Ticket{};
+    });
+    if (ticket.device != nullptr) turns_.await({ticket});
   }
 
   // After the wait, a host function that has run would excuse any change.
@@ -251,6 +279,8 @@ class Observer final : public WorkObserver {
   ReferenceFinder finder_{state_.blocks, state_.options.precise};
   HostSide host_side_{state_, finder_};
   Turns turns_{state_};
+  std::map<CaptureId, Seen> open_captures_;
+  std::atomic<bool> streams_await_flags_{false};  // It is read without the lock.
   bool graphs_hide_order_ = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -39,6 +40,7 @@ struct Track {
 
   // Kept by `Progress`.
   std::uint32_t last_mark = 0;
+  std::deque<std::uint32_t> held_marks;  // See `HeldStreams`.
   bool ends_in_mark = false;
   bool is_foreign = false;  // It is of another context than the checker's kernel and memory.
 

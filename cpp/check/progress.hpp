@@ -1,5 +1,6 @@
 #pragma once
 
+#include "check/held_streams.hpp"
 #include "check/rounds.hpp"
 
 namespace gpuheap::check {
@@ -8,8 +9,36 @@ namespace gpuheap::check {
 // call to the driver, so it is safe during a capture and after a fault.
 class Progress {
  public:
-  Progress(Order& order, StreamRounds& rounds, Sweeps& sweeps)
-      : order_(order), rounds_(rounds), sweeps_(sweeps) {}
+  Progress(Order& order, StreamRounds& rounds, Sweeps& sweeps, Coverage& coverage)
+      : order_(order), rounds_(rounds), sweeps_(sweeps), coverage_(coverage) {}
+
+  void host_may_hold(const Track& track) { held_.add_hold(track); }
+
+  // The mark that a held stream should reach before it gets more, if it has many.
+  Ticket to_await_for_room(Track& track) {
+    constexpr std::size_t kMany = kMostHeldMarks - 8;
+    const std::size_t count = held_.count_marks(track);
+    if (count < kMany) return {};
+    return {track.queue.device, track.now.track, track.held_marks[count - kMany]};
+  }
+
+  // Whoever is refused leaves a test out, so the verdict must say so.
+  bool has_room(Track& track) {
+    const bool is_crowded = held_.count_marks(track) >= kMostHeldMarks;
+    coverage_.fell_behind |= is_crowded;
+    return !is_crowded;
+  }
+
+  // On a held stream the sweep gets a mark, by which it is counted.
+  bool has_room_for_sweep(Track& track) {
+    if (!held_.may_be_held(track)) return true;
+    mark_if_room(track);
+    return has_room(track);
+  }
+
+  Ticket mark_if_room(Track& track) {
+    return track.ends_in_mark || has_room(track) ? mark(track) : Ticket{};
+  }
 
   [[nodiscard]] bool can_mark(const Track& track) const {
     return !track.is_foreign && sweeps_.knows(*track.queue.device);
@@ -24,6 +53,7 @@ class Progress {
         sweeps_.store(track, ++last_number_);
         track.last_mark = last_number_;
         track.ends_in_mark = track.unfenced = true;
+        held_.add_mark(track);
       });
     }
     track.is_foreign = !track.ends_in_mark;
@@ -38,7 +68,7 @@ class Progress {
     // A store on the default stream would order the blocking streams among themselves.
     const bool is_harmless =
         track->can_be_named() && !rounds_.capturing() && !order_.has_blocking_followers(*track);
-    return is_harmless ? mark(*track) : Ticket{};
+    return is_harmless ? mark_if_room(*track) : Ticket{};
   }
 
   static Ticket latest(const Track& track) {
@@ -63,9 +93,13 @@ class Progress {
   }
 
  private:
+  static constexpr std::size_t kMostHeldMarks = 64;
+
   Order& order_;
   StreamRounds& rounds_;
   Sweeps& sweeps_;
+  Coverage& coverage_;
+  HeldStreams held_{order_, sweeps_};
   std::uint32_t last_number_ = 0;
 };
 

@@ -56,8 +56,8 @@ class ReferenceFinder {
 
   // A graph's arguments can be seen only during its capture, so its blocks are kept for replays.
   // An address in a block that is already freed is taken for a leftover.
-  void note_capture(const Work& work, const References& references) {
-    References& graph = graphs_[work.capture];
+  void note_capture(CaptureId capture, const References& references) {
+    References& graph = graphs_[capture];
     for (const Reference& reference : references) {
       if (reference.block->stage != Stage::Live) continue;
       const auto known = std::ranges::find(graph, reference.block, &Reference::block);

@@ -54,7 +54,7 @@ class Sampler {
 
   // A copy says which bytes it writes, so it gets only the tickets.
   void begin(Subjects& subjects, Track& track, bool is_copy) {
-    const Ticket begun = progress_.mark(track);
+    const Ticket begun = progress_.mark_if_room(track);
     Batch batch;
     for (auto& [block, footprint, sample] : subjects) {
       footprint->begun = begun;
@@ -80,7 +80,8 @@ class Sampler {
       }
     }
     send(batch, track);
-    const Ticket ended = progress_.mark(track);
+    const bool has_begun = subjects.front().footprint->begun.device != nullptr;
+    const Ticket ended = has_begun ? progress_.mark(track) : Ticket{};
     for (const auto& [block, footprint, sample] : subjects) {
       footprint->ended = ended;
       if (ended.device == nullptr) {

@@ -72,11 +72,6 @@ class State {
     live_races.conclude();
     races.decide(/*finally=*/true);
   }
-  // For the end of a call of gpuheap's own that waits for streams on the program's behalf.
-  void excuse_queued_work() {
-    host_races.compare_all();
-    signals.all_may_be_known();
-  }
   void blame_call(StackId stack, const char* what, const CheckedPtr& block, Span bytes) {
     evidence.add({what, block.get(), bytes, call_sites.id_of({.stack = stack})});
   }
@@ -144,7 +139,7 @@ class State {
   Sweeps sweeps{blocks, spares, call_sites, evidence};
   StreamRounds rounds{order};
   Quarantine quarantine{kind, blocks, spares, order, rounds, sweeps};
-  Progress progress{order, rounds, sweeps};
+  Progress progress{order, rounds, sweeps, coverage};
   Sampler sampler{progress, sweeps};
   HostSignals signals{order, progress};
   Races races{order, signals, sampler, evidence};

@@ -45,13 +45,27 @@ inline void verify(State& state, Waits& waits, bool last) {
   });
 }
 
+// Closing a heap waits for the streams of its blocks, and the program may count on that.
+inline void excuse_streams_of(const Heap& heap, State& state) {
+  state.host_races.compare_all();
+  std::set<TrackId> awaited;
+  state.blocks.for_each([&](const Checked& block) {
+    if (block.heap != &heap) return;
+    awaited.insert(block.own);
+    awaited.insert(block.declared.begin(), block.declared.end());
+  });
+  if (awaited.contains(kNoTrack)) return state.signals.all_may_be_known();
+  for (const TrackId id : awaited) {
+    const Track* track = state.order.find(id);
+    track != nullptr ? state.signals.may_be_known(*track) : state.signals.destroyed_may_be_known();
+  }
+}
+
 // Tests the heap's blocks and forgets them. False if that needs a wait which is not allowed.
 inline bool verify_and_forget(State& state, Waits& waits, Heap& heap, bool may_wait) noexcept {
   if (HostFunction::running()) return false;
-  // Any `run` first carries out the frees that host functions have put off.
-  state.run([&] {
-    if (may_wait) state.excuse_queued_work();
-  });
+  state.run([] {});  // Carries out the frees that host functions have put off.
+  if (may_wait) state.run([&] { excuse_streams_of(heap, state); });
   bool has_any = false;
   bool has_live = false;
   const Round all_work = [&] {

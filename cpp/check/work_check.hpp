@@ -104,7 +104,7 @@ class WorkCheck {
       return state_.live_races.may_yet_go_first(each);
     };
     if (std::ranges::any_of(now_.meetings, may_yet_go_first)) {
-      now_.awaited.push_back(state_.progress.mark(*track));
+      now_.awaited.push_back(state_.progress.mark_if_room(*track));
     }
     for (const CheckedPtr& block : now_.to_test) {
       if (!queued || block->stage > Stage::Poisoned) continue;
@@ -126,15 +126,16 @@ class WorkCheck {
  private:
   using Kind = Work::Kind;
 
-  void check_live(const Reference& reference, const Track& track, Moment moment) {
+  void check_live(const Reference& reference, Track& track, Moment moment) {
     Checked& block = *reference.block;
     state_.races.judge_use(block, track);
     // Both drivers are done with pageable memory when the call returns.
     const bool is_host_side = (work_.kind == Kind::Upload && reference.rows == &work_.from) ||
                               (work_.kind == Kind::Download && reference.rows == &work_.to);
     if (!is_host_side) note_use(reference, track, moment);
-    if (reference.rows != nullptr) return check_copy(block, *reference.rows, reference.site);
+    if (reference.rows != nullptr) return check_copy(block, *reference.rows, reference.site, track);
     if (!state_.options.precise || &block.driver() != work_.queue.device) return;
+    if (!state_.progress.has_room(track)) return;
     add_once(now_.to_test, reference.block);
     // The program itself can write to host memory, and the function must not be blamed for that.
     if (work_.kind == Kind::Function) batch_.test_zones(block);
@@ -188,7 +189,7 @@ class WorkCheck {
     }
   }
 
-  void check_copy(Checked& block, const Rows& rows, CallSiteId site) {
+  void check_copy(Checked& block, const Rows& rows, CallSiteId site, Track& track) {
     const Span own = block.layout.span;
     const Span touched = rows.span();
     if (touched.begin < own.begin || touched.end > own.end) {
@@ -204,7 +205,8 @@ class WorkCheck {
       written = {written.size() > 0 ? std::min(written.begin, touched.begin) : touched.begin,
                  std::max(written.end, end)};
     }
-    if (work_.kind == Kind::Download && &block.driver() == work_.queue.device) {
+    if (work_.kind == Kind::Download && &block.driver() == work_.queue.device &&
+        state_.progress.has_room_for_sweep(track)) {
       batch_.probe_download(block, rows, site);
     }
   }

@@ -89,7 +89,7 @@ class WorkObserver {
   virtual void waits_for(Address event, Queue queue) noexcept = 0;
   virtual void will_await_event() noexcept = 0;  // On the host.
   virtual void saw_done(Address event) noexcept = 0;
-  virtual void waited_for_all() noexcept = 0;  // A call of gpuheap's has, for the program.
+  virtual void waited_for_all() noexcept = 0;  // A pause has, and is about to return.
   virtual void stream_made(StreamHandle stream, bool by_library) noexcept = 0;
   virtual void will_destroy(Queue queue) noexcept = 0;
   virtual void will_queue_host_function() noexcept = 0;  // On a GPU, whose queues can fill up.
@@ -100,7 +100,7 @@ class WorkObserver {
   // Blocks of the pinned heap. One that is `kept` has fences that hold back its reuse.
   virtual void pinned_taken(Span block) noexcept = 0;
   virtual void pinned_freed(Span block, Library library, bool kept) noexcept = 0;
-  virtual void will_unpin() noexcept = 0;  // The driver is to give up some pinned memory.
+  virtual void will_unpin(Address buffer) noexcept = 0;  // Of the driver's own pinned memory.
 
   virtual void count_captures(int more) noexcept = 0;
   // A capture, a graph and an executable graph are each known by a number. `from` is zero for one

@@ -109,12 +109,16 @@ def test_allocation_does_not_outwait_a_stream_that_shares_its_hardware_queue(che
     assert run(checked_cuda | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, program).kinds == []
 
 
+# With the checker's own work for the launches, that is more than the queue takes.
+ALMOST_FULL = "[block.fill(0) for _ in range({})], [write(block, stream) for _ in range(20)]"
+
+
 # Only the simulator can tell when a queue is full.
 @pytest.mark.parametrize(
     ("option", "filling"),
     [
-        ("--precise", "for _ in range(600): write(block, stream)"),
-        ("--precise", "block.fill(0)\n        for _ in range(600): write(block, stream)"),
+        ("--precise", ALMOST_FULL.format(990)),
+        ("--precise", ALMOST_FULL.format(991)),
         ("", "[block.fill(0) for _ in range(1023)], [heap.alloc(64).ptr for _ in range(99)]"),
     ],
     ids=["launches", "launches after a fill", "allocations"],

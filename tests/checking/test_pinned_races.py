@@ -46,10 +46,20 @@ def test_change_that_queued_work_may_have_made_is_a_suspicion(checked_cuda, prog
     assert (checked.returncode, checked.result["suspicions"]) == (0, 1)
 
 
+def test_buffer_is_not_read_while_cuda_unpins_it(checked_cuda):
+    checked = check(PLANTED, "buffer_is_unpinned_while_another_thread_waits", **checked_cuda)
+    assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
+
+
+def test_graph_whose_capture_an_edit_has_cut_short_is_not_taken_for_whole(simulator):
+    checked = check(PLANTED, "graph_is_edited_during_a_capture", **simulator)
+    assert (checked.findings, checked.result["complete"]) == ([], False), checked.stderr
+
+
 def test_verdict_says_when_copies_are_too_many_to_follow(checked_cuda):
     checked = check(PLANTED, "uploads_are_too_many_to_follow", **checked_cuda)
     assert (checked.returncode, checked.result["complete"]) == (0, False), checked.stderr
-    assert "too many copies" in checked.stderr.splitlines()[-1]
+    assert "too much was queued" in checked.stderr.splitlines()[-1]
 
 
 def test_loop_that_repeats_one_copy_is_followed_throughout(checked_cuda):

@@ -7,10 +7,11 @@ import contextlib
 import ctypes
 import mmap
 import sys
+import threading
 
 import gpuheap
 from support.cuda_calls import capture, cuda, made_by
-from support.devices import Latch, wait_unseen
+from support.devices import Latch, in_thread, wait_unseen
 from support.launches import CudaLaunches
 
 SIZE = 512
@@ -118,7 +119,25 @@ def change_shows_at_a_wait_before_the_function_has_run(wrong):
 def copy_within_the_host_waits(wrong):
     upload()()  # used
     cuda("cuMemcpyAsync", flag, staging, 4, (side if wrong else stream).handle)()
+    assert ctypes.string_at(flag, 4) == ctypes.string_at(staging, 4)
     change(8)
+
+
+def empty_copy_is_no_wait(wrong):
+    upload()()  # used
+    cuda("cuMemcpyAsync", 0, 0, 0, stream.handle)()
+    if not wrong:
+        stream.synchronize()
+    change()
+
+
+def graph_has_only_a_function(wrong):
+    replay(graph_of(call(tell)))()
+    stream.synchronize()
+    upload()()  # used
+    if not wrong:
+        stream.synchronize()
+    change()
 
 
 def stream_call_tells(wrong):
@@ -294,6 +313,35 @@ def earlier_of_two_functions_fills():
         side.wait(stream)
         call(tell)()
         upload(on=side)()
+
+
+def buffer_is_unpinned_while_another_thread_waits():
+    """The other thread's waits come while CUDA holds the buffer, and after it has let go."""
+    nothing, is_over = HostFunction(lambda _: None), threading.Event()
+    context, event = made_by("cuCtxGetCurrent"), made_by("cuEventCreate", 0)
+    target = heap.alloc(256 << 10, stream=stream)
+
+    def keep_waiting():
+        cuda("cuCtxSetCurrent", context)()
+        while not is_over.is_set():
+            call(nothing, on=side)()
+            cuda("cuEventRecord", event, side.handle)()
+            cuda("cuEventSynchronize", event)()
+
+    other = in_thread(keep_waiting)
+    target.fill(1)
+    for turn in range(2000):
+        buffer = made_by("cuMemHostAlloc", target.nbytes, 0)
+        ends = (buffer, target.ptr) if turn % 2 else (target.ptr, buffer)
+        cuda("cuMemcpyAsync", *ends, target.nbytes, stream.handle)()
+        cuda("cuMemFreeHost", buffer)()
+    is_over.set()
+    other.result()
+
+
+def graph_is_edited_during_a_capture():
+    edit = cuda("cuGraphNodeSetEnabled", 0, 0, 0)
+    replay(graph_of(call(refill), edit, upload()))()
 
 
 def uploads_are_too_many_to_follow():

@@ -183,6 +183,27 @@ def pause_waits_for_staging(wrong):
     gpuheap.resume()
 
 
+def closing_another_heap_is_no_wait_for_staging(wrong):
+    table, staging = heap.alloc(4096, stream=stream), gpuheap.alloc_pinned(4096)
+    numpy.asarray(staging)[:] = random.integers(256, size=4096)
+    with gpuheap.Heap() as own:
+        finished.append(own.alloc(64, stream=own.stream()))
+        table.upload(staging)  # used
+    if not wrong:
+        stream.synchronize()
+    numpy.asarray(staging)[0] += 1
+
+
+def closing_waits_for_staging_whose_target_is_freed(wrong):
+    staging = gpuheap.alloc_pinned(4096)
+    numpy.asarray(staging)[:] = random.integers(256, size=4096)
+    with gpuheap.Heap() as own, own.alloc(4096, stream=own.stream()) as table:
+        table.upload(staging)  # used
+        if wrong:
+            numpy.asarray(staging)[0] += 1
+    numpy.asarray(staging)[1] += 1
+
+
 def closing_waits_for_staging(wrong):
     staging = gpuheap.alloc_pinned(4096)
     numpy.asarray(staging)[:] = random.integers(256, size=4096)

@@ -64,7 +64,7 @@ void free_memory(Call call) {
 // CUDA waits for the device before it lets go of pinned memory.
 void unpin(Call call) {
   if (call.argument(0) == 0) return;
-  if (!call.over) call.observer.will_unpin();
+  if (!call.over) call.observer.will_unpin(call.argument(0));
   wait_for_device(call);
 }
 

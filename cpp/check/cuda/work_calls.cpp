@@ -133,7 +133,8 @@ void describe_copy(Work& work, bool has_stream) {
                                &open_driver(DriverKind::Cuda, source.device), work.queue.device};
   }
   // A copy within the host is done when its call returns, in either form.
-  work.seems_to_wait = has_stream ? on_host(to) && on_host(from) : on_host(to) || on_host(from);
+  const bool is_within_host = on_host(to) && on_host(from) && work.to.size() > 0;
+  work.seems_to_wait = has_stream ? is_within_host : on_host(to) || on_host(from);
   if (on_host(to) == on_host(from)) return;
   work.kind = on_host(to) ? Kind::Download : Kind::Upload;
   const bool pageable = (on_host(to) ? to : from) == Unknown;

@@ -82,7 +82,7 @@ class Coverage(NamedTuple):
     met_managed_memory: bool
     met_other_memory: bool
     met_opaque_work: bool
-    lost_track_of_copies: bool
+    fell_behind: bool
     stopped_by: str
 
 

@@ -62,11 +62,11 @@ def _of_work(coverage: list[Coverage], halts: list[Tally]) -> Iterator[Gap]:
             "batch or a box of copies, or a copy of a CUDA array. Its races and stale pointers "
             "went unchecked.",
         )
-    if any(each.lost_track_of_copies for each in coverage):
+    if any(each.fell_behind for each in coverage):
         yield Gap(
-            "too many copies were queued to follow them all",
-            "The program queued over 1,024 copies of pinned memory without a wait. Races with the "
-            "earliest of them went unchecked.",
+            "too much was queued to check all of it",
+            "The program queued over 1,024 copies of pinned memory without a wait, or much work on "
+            "a stream that stood at a host function or a flag. Some of that went unchecked.",
         )
     running = "".join(dict.fromkeys(map(wording.halt, halts)))
     if any(each.left_work_behind for each in coverage):

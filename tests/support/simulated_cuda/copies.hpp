@@ -37,9 +37,11 @@ void copy(const Parameters& p, auto target, auto source, std::size_t size) {
     });
   } else {
     enqueue(stream, [=] { std::memmove(touch(to, size), touch(from, size), size); });
-    const bool has_host_side = mapping_around(to)->second.type == CU_MEMORYTYPE_HOST ||
-                               mapping_around(from)->second.type == CU_MEMORYTYPE_HOST;
-    if (has_host_side && !requires { p.hStream; }) wait_for(point_to_wait_for(stream));
+    const bool to_host = mapping_around(to)->second.type == CU_MEMORYTYPE_HOST;
+    const bool from_host = mapping_around(from)->second.type == CU_MEMORYTYPE_HOST;
+    const bool waits = requires { p.hStream; } ? to_host && from_host && stream.capture == nullptr
+                                               : to_host || from_host;
+    if (waits) wait_for(point_to_wait_for(stream));
   }
 }
 

@@ -88,6 +88,9 @@ inline void answer(const cuGraphLaunch_params& p) {
   });
 }
 
+// Graphs have no nodes here, so this is an edit that changes nothing.
+inline void answer(const cuGraphNodeSetEnabled_params&) {}
+
 inline void answer(const cuGraphDestroy_params& p) { delete &graph_of(p.hGraph); }
 inline void answer(const cuGraphExecDestroy_params& p) { delete &graph_of(p.hGraphExec); }
 
