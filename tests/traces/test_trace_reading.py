@@ -265,11 +265,11 @@ def test_endless_row_is_refused_in_bounded_memory(save, peak_memory, filler, pac
 
 
 def test_event_trace_is_streamed(save, peak_memory):
-    path = save(HEADER + "".join(f"alloc,{n},8,0\nfree,{n},8,0\n" for n in range(10_000)))
+    path = save(HEADER + "".join(f"alloc,{n},8,0\nfree,{n},8,0\n" for n in range(40_000)))
     tracemalloc.reset_peak()
     (last,) = deque(read_events(path), maxlen=1)
-    assert last.line == 20_001
-    assert peak_memory() < 200_000
+    assert last.line == 80_001
+    assert peak_memory() < path.stat().st_size / 2
 
 
 @pytest.mark.parametrize(

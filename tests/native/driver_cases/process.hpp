@@ -86,15 +86,16 @@ inline void launches_of_a_cancelled_thread() {
 }
 
 // Another thread has filled the queue of a stream that waits for this one to make its `calls`.
+// The functions come last, so that it is a mark of the checker's that finds no room.
 inline void beside_a_full_queue(auto calls) {
   const CUcontext context = use_primary();
-  filled(MiB, 0);
+  const CUdeviceptr block = filled(MiB, 0);
   const CUstream stream = new_stream();
   Latch latch(stream, /*most_milliseconds=*/45000);
   std::thread filler([=] {
     MUST(cuCtxSetCurrent(context));
-    for (int count = 0; count < 1200; ++count)
-      MUST(cuLaunchHostFunc(stream, [](void*) {}, nullptr));
+    for (int count = 0; count < 990; ++count) MUST(cuMemsetD8Async(block, 0, 1, stream));
+    for (int count = 0; count < 200; ++count) MUST(cuLaunchHostFunc(stream, [](void*) {}, nullptr));
     MUST(cuStreamSynchronize(stream));
   });
   ask_simulator("simulatedWaitForFullQueue");
