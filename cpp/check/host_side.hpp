@@ -33,8 +33,8 @@ class HostSide {
   void note_capture(const Work& work) {
     Graph& graph = graphs_[work.capture];
     graph.has_unknown_work |= !finder_.can_see_into(work);
-    const auto child = graphs_.find(work.graph);
-    if (work.kind == Kind::Graph && child != graphs_.end()) graph.add(child->second);
+    const Graph* child = graphs_.find(work.graph);
+    if (work.kind == Kind::Graph && child != nullptr) graph.add(*child);
     for_each_copy(work, [&](const HostCopy& copy) { graph.copies.push_back(copy); });
     if (work.words.empty()) return;
     Driver& device = *work.queue.device;
@@ -54,11 +54,7 @@ class HostSide {
     for (const Word& word : signal.words) state_.host_races.will_be_given(word.value, track.now);
   }
 
-  void copy_graph(Address graph, Address from) {
-    graphs_.erase(graph);
-    const auto source = graphs_.find(from);
-    if (source != graphs_.end()) graphs_.emplace(graph, source->second);
-  }
+  void copy_graph(Address graph, Address from) { graphs_.copy(graph, from); }
   void forget_graphs() { graphs_.clear(); }
 
  private:
@@ -123,9 +119,9 @@ class HostSide {
   // The order within a graph is not known. So a signal in it covers all of the graph, once that
   // has begun, and whatever it writes is taken to come before what it reads.
   void replay(Address handle, Track& track, CallSiteId site, bool closely) {
-    const auto found = graphs_.find(handle);
-    if (found == graphs_.end()) return;
-    const Graph& graph = found->second;
+    const Graph* known = graphs_.find(handle);
+    if (known == nullptr) return;
+    const Graph& graph = *known;
     HostRaces& races = state_.host_races;
     if (graph.signal) tell(track, *graph.signal);
     if (graph.has_unknown_work) races.anything_may_be_written(track.now);
@@ -142,7 +138,7 @@ class HostSide {
 
   State& state_;
   const ReferenceFinder& finder_;
-  std::map<Address, Graph> graphs_;
+  ByGraph<Graph> graphs_;
 };
 
 }  // namespace gpuheap::check

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "check/by_graph.hpp"
 #include "check/kernel_habits.hpp"
 
 namespace gpuheap::check {
@@ -28,8 +29,8 @@ class ReferenceFinder {
     strays_.clear();
     possible_strays_.clear();
     if (work.kind == Work::Kind::Graph) {
-      const auto graph = graphs_.find(work.graph);
-      return graph != graphs_.end() ? graph->second : found_;
+      const References* graph = graphs_.find(work.graph);
+      return graph != nullptr ? *graph : found_;
     }
     if (!work.words.empty()) find_in_arguments(work, site);
     for (const Rows* end : {&work.from, &work.to}) {
@@ -50,7 +51,7 @@ class ReferenceFinder {
   [[nodiscard]] const std::vector<Address>& possible_strays() const { return possible_strays_; }
 
   [[nodiscard]] bool can_see_into(const Work& work) const {
-    if (work.kind == Work::Kind::Graph) return graphs_.contains(work.graph);
+    if (work.kind == Work::Kind::Graph) return graphs_.find(work.graph) != nullptr;
     return work.kind != Work::Kind::Unknown;
   }
 
@@ -71,11 +72,7 @@ class ReferenceFinder {
     }
   }
 
-  void copy_graph(Address graph, Address from) {
-    graphs_.erase(graph);
-    const auto source = graphs_.find(from);
-    if (source != graphs_.end()) graphs_.emplace(graph, source->second);
-  }
+  void copy_graph(Address graph, Address from) { graphs_.copy(graph, from); }
   void forget_graphs() { graphs_.clear(); }
 
  private:
@@ -141,7 +138,7 @@ class ReferenceFinder {
 
   Blocks& blocks_;
   bool precise_;
-  std::map<Address, References> graphs_;
+  ByGraph<References> graphs_;
   // These three are members, so that a launch allocates nothing.
   References found_;
   std::vector<Address> strays_;
