@@ -50,9 +50,9 @@ class Faults {
 
   // A store costs a third of a launch. So once a program is well under way, only a `risky` launch
   // stands alone between two of them. Returns whether this one must.
-  bool stands_alone(bool risky) {
+  bool stands_alone(Track& track, bool risky) {
     constexpr std::uint64_t kFirstLaunches = 20'000;
-    return ++launches_ <= kFirstLaunches || risky;
+    return (++launches_ <= kFirstLaunches && progress_.has_room_for_names(track)) || risky;
   }
 
   // False if the stream cannot be marked, as after a fault. `end` must not be called then.
@@ -60,7 +60,9 @@ class Faults {
     constexpr int kMostBetweenStores = 32;
     if (!progress_.can_mark(track)) return false;
     Stream& stream = streams_[track.now.track];
-    const bool is_due = alone || track.last_mark == 0 || ++stream.since_store >= kMostBetweenStores;
+    const bool is_due =
+        alone || track.last_mark == 0 ||
+        (++stream.since_store >= kMostBetweenStores && progress_.has_room_for_names(track));
     if (is_due && progress_.has_room(track)) {
       stream.since_store = 0;
       const Ticket ticket = progress_.mark(track);

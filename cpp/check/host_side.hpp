@@ -112,7 +112,6 @@ class HostSide {
 
   void tell(Track& track, Signal::Kind kind) {
     state_.signals.will_store(track);
-    if (kind != Signal::Kind::Flag) state_.progress.host_may_hold(track);
     if (kind == Signal::Kind::Function) state_.signals.host_may_act_at(track.now);
   }
 

@@ -60,7 +60,6 @@ class HostSignals {
     streams_await_flags_ = true;
     hidden_.insert(track.now.track);
     host_may_act_at(track.now);
-    progress_.host_may_hold(track);
     tell_all();
     all_may_be_known();
   }

@@ -142,7 +142,6 @@ class Observer final : public WorkObserver {
   }
 
   void has_hidden_order(Queue queue) noexcept override {
-    streams_await_flags_ = true;
     state_.run([&] {
       if (queue.stream == kEveryStream) {
         graphs_hide_order_ = true;
@@ -249,14 +248,19 @@ class Observer final : public WorkObserver {
     for (auto& [capture, seen] : open_captures_) seen = Seen::InPart;
   }
 
-  // A stream that is only slow then gets all its tests.
+  // A stream that is only slow then gets all its marks. A test is worth a longer wait than a name.
   void await_room_on(Queue queue) {
-    if (!state_.streams_call_host && !streams_await_flags_) return;
-    const Ticket ticket = state_.ask([&] {
-      Track* track = state_.order.find(queue);
-      return track != nullptr ? state_.progress.to_await_for_room(*track) : Ticket{};
-    });
-    if (ticket.device != nullptr) turns_.await({ticket});
+    const auto await = [&](Progress::Room room, Turns& turns) {
+      const Ticket ticket = state_.ask([&] {
+        Track* track = state_.order.find(queue);
+        return track != nullptr ? state_.progress.to_await_for(room, *track) : Ticket{};
+      });
+      if (ticket.device != nullptr) turns.await({ticket});
+      return ticket.device != nullptr;
+    };
+    if (await(Progress::Room::ForNames, turns_for_names_)) {
+      await(Progress::Room::ForTests, turns_for_tests_);
+    }
   }
 
   // After the wait, a host function that has run would excuse any change.
@@ -279,8 +283,9 @@ class Observer final : public WorkObserver {
   ReferenceFinder finder_{state_.blocks, state_.options.precise};
   HostSide host_side_{state_, finder_};
   Turns turns_{state_};
+  Turns turns_for_names_{state_};
+  Turns turns_for_tests_{state_, kPatience};
   std::map<CaptureId, Seen> open_captures_;
-  std::atomic<bool> streams_await_flags_{false};  // It is read without the lock.
   bool graphs_hide_order_ = false;
 };
 

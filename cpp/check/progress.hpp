@@ -1,37 +1,46 @@
 #pragma once
 
-#include "check/held_streams.hpp"
 #include "check/rounds.hpp"
+#include "check/sweeps.hpp"
 
 namespace gpuheap::check {
 
 // How far a stream has come, told by numbers that it stores to host memory. Reading them takes no
 // call to the driver, so it is safe during a capture and after a fault.
+//
+// Only so many marks may be ahead of a stream. Any stream may be waiting for the calling thread, in
+// a host function or in a kernel that polls. If marks filled its short queue, that thread would
+// hang in a call that returns at once without the checker.
 class Progress {
  public:
+  // How many may be ahead. Marks that only tell one launch from the next give way first.
+  enum class Room : std::uint8_t { ForNames = 48, ForTests = 64 };
+
   Progress(Order& order, StreamRounds& rounds, Sweeps& sweeps, Coverage& coverage)
       : order_(order), rounds_(rounds), sweeps_(sweeps), coverage_(coverage) {}
 
-  void host_may_hold(const Track& track) { held_.add_hold(track); }
+  // The mark that a stream should reach before it gets more, if it is running out of that room.
+  Ticket to_await_for(Room room, Track& track) {
+    constexpr std::size_t kMostForOneCall = 8;
+    const std::size_t many = static_cast<std::size_t>(room) - kMostForOneCall;
+    if (!has_marks_ahead(track, many)) return {};
+    const std::deque<std::uint32_t>& marks = track.marks_ahead;
+    return {track.queue.device, track.now.track, marks[marks.size() - many]};
+  }
 
-  // The mark that a held stream should reach before it gets more, if it has many.
-  Ticket to_await_for_room(Track& track) {
-    constexpr std::size_t kMany = kMostHeldMarks - 8;
-    const std::size_t count = held_.count_marks(track);
-    if (count < kMany) return {};
-    return {track.queue.device, track.now.track, track.held_marks[count - kMany]};
+  bool has_room_for_names(Track& track) {
+    return !has_marks_ahead(track, static_cast<std::size_t>(Room::ForNames));
   }
 
   // Whoever is refused leaves a test out, so the verdict must say so.
   bool has_room(Track& track) {
-    const bool is_crowded = held_.count_marks(track) >= kMostHeldMarks;
+    const bool is_crowded = has_marks_ahead(track, static_cast<std::size_t>(Room::ForTests));
     coverage_.fell_behind |= is_crowded;
     return !is_crowded;
   }
 
-  // On a held stream the sweep gets a mark, by which it is counted.
+  // The sweep gets a mark, by which it is counted.
   bool has_room_for_sweep(Track& track) {
-    if (!held_.may_be_held(track)) return true;
     mark_if_room(track);
     return has_room(track);
   }
@@ -53,7 +62,7 @@ class Progress {
         sweeps_.store(track, ++last_number_);
         track.last_mark = last_number_;
         track.ends_in_mark = track.unfenced = true;
-        held_.add_mark(track);
+        track.marks_ahead.push_back(last_number_);
       });
     }
     track.is_foreign = !track.ends_in_mark;
@@ -93,13 +102,21 @@ class Progress {
   }
 
  private:
-  static constexpr std::size_t kMostHeldMarks = 64;
+  // Whether the stream has yet to reach that many. Its number is read only if that could be so.
+  bool has_marks_ahead(Track& track, std::size_t count) const {
+    std::deque<std::uint32_t>& marks = track.marks_ahead;
+    if (marks.size() < count) return false;
+    while (!marks.empty() &&
+           !has_yet_to_reach({track.queue.device, track.now.track, marks.front()})) {
+      marks.pop_front();
+    }
+    return marks.size() >= count;
+  }
 
   Order& order_;
   StreamRounds& rounds_;
   Sweeps& sweeps_;
   Coverage& coverage_;
-  HeldStreams held_{order_, sweeps_};
   std::uint32_t last_number_ = 0;
 };
 

@@ -2,20 +2,21 @@
 
 #include <chrono>
 
-#include "check/state.hpp"
+#include "check/waits.hpp"
 
 namespace gpuheap::check {
 
-// Lets two pieces of work that share a block run one after the other, so that each footprint shows
-// its own work alone. The host waits, and only briefly: a wait on the device could never end, since
-// the one stream may be waiting for the other, or for the calling thread.
+// Holds the calling thread until streams have come to their marks. So two pieces of work that share
+// a block run one after the other, and each footprint shows its own work alone. The host waits, and
+// only briefly: a wait on the device could never end, since the one stream may be waiting for the
+// other, or for the calling thread.
 class Turns {
  public:
-  explicit Turns(State& state) : state_(state) {}
+  explicit Turns(State& state, Seconds patience = Seconds{0.25})
+      : state_(state), patience_(patience) {}
 
   void await(const std::vector<Ticket>& tickets) {
-    constexpr std::chrono::milliseconds kPatience{250};
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + patience_;
     for (Backoff backoff;;) {
       const bool too_late = std::chrono::steady_clock::now() >= deadline;
       if (!state_.ask([&] { return must_wait_for(tickets, too_late); })) return;
@@ -41,6 +42,7 @@ class Turns {
   }
 
   State& state_;
+  Seconds patience_;
   std::set<std::pair<TrackId, std::uint32_t>> stalled_at_;  // Under the state's lock.
 };
 

@@ -62,7 +62,7 @@ class WorkCheck {
       each.block->stage == Stage::Live ? check_live(each, track, moment) : check_freed(each, track);
     }
     state_.sweeps.send(batch_, work_.queue);
-    now_.stands_alone = is_on_gpu() && state_.faults.stands_alone(is_risky(references));
+    now_.stands_alone = is_on_gpu() && state_.faults.stands_alone(track, is_risky(references));
     for (const Reference& each : references) {
       if (!now_.stands_alone && !state_.options.precise) break;
       if (each.block->stage == Stage::Live && each.rows == nullptr) add_once(now_.live, each.block);

@@ -19,22 +19,44 @@ WORK = {
 }
 
 
-# How long a real queue is, CUDA does not say. The simulator's has 1,024 places.
-@pytest.mark.parametrize("option", ["", "--precise"])
-@pytest.mark.parametrize("work", WORK.values(), ids=WORK)
-def test_work_that_fits_behind_a_latch_fits_under_the_checker(simulator, work, option):
+HOLDS = {
+    "function": ("stream.call(latch)", "latch.release()"),
+    "polling kernel": ("kernels.poll(go, stream)()", "ctypes.memset(go, 1, 4)"),
+}
+
+
+def check_behind(hold, work, option, driver):
+    begin, end = HOLDS[hold]
     program = f"""
-    stream.call(latch)
+    go = made_by("cuMemHostAlloc", 4, 0)
+    ctypes.memset(go, 0, 4)
+    {begin}
     side.wait(stream)
     for _ in range(800):
-        {work}
-    latch.release()
+        {WORK[work]}
+    {end}
     wait_for_all()
     assert not latch.timed_out
     """
-    checked = check_source(START + program, *option.split(), **simulator)
+    checked = check_source(START + program, *option.split(), **driver)
     assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
-    assert "too much was queued to check all of it" in checked.stderr.splitlines()[-1]
+    return checked
+
+
+# The simulator's queue has 1,024 places, and a GPU's about as many.
+@pytest.mark.parametrize("hold", HOLDS)
+@pytest.mark.parametrize("option", ["", "--precise"])
+@pytest.mark.parametrize("work", WORK)
+def test_work_that_fits_behind_a_hold_fits_under_the_checker(simulator, hold, work, option):
+    verdict = check_behind(hold, work, option, simulator).stderr.splitlines()[-1]
+    loses_no_test = work.startswith("kernels") and not option
+    assert ("too much was queued to check all of it" in verdict) != loses_no_test
+
+
+@pytest.mark.parametrize("option", ["", "--precise"])
+def test_launches_fit_behind_a_polling_kernel_on_each_driver(checked_cuda, option):
+    checked = check_behind("polling kernel", "kernels", option, checked_cuda)
+    assert checked.result["complete"] == (not option)
 
 
 def test_stream_that_moves_past_its_functions_is_checked_throughout(checked_cuda):
@@ -52,11 +74,22 @@ def test_stream_that_moves_past_its_functions_is_checked_throughout(checked_cuda
 def test_fault_behind_a_long_hold_has_its_launch_among_the_suspects(simulator):
     program = """
     stream.call(latch)
-    for _ in range(200):
+    for at in [0] * 100 + [1 << 40]:
         kernels.read(sevens.ptr, 0, 8, stream)()
-    kernels.write(values.ptr, 1 << 40, 8, stream)()
+        kernels.write(values.ptr, at, 8, stream)()
     latch.release()
     wait_for_all()
     """
     (finding,) = check_source(START + program, **simulator).findings
     assert "write_bytes" in [each["kernel"] for each in finding["suspects"]]
+
+
+def test_fault_far_down_a_queue_that_moves_names_its_launch(checked_cuda):
+    program = """
+    for at in [0] * 2000 + [1 << 40] + [0] * 20:
+        kernels.write(values.ptr, at, 8, stream)()
+        kernels.read(sevens.ptr, 0, 8, stream)()
+    wait_for_all()
+    """
+    (finding,) = check_source(START + program, **checked_cuda).findings
+    assert finding["kernel"] == "write_bytes"

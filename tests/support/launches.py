@@ -45,6 +45,12 @@ struct Lists {
 extern "C" __global__ void at6native25multi_tensor_apply_kernel18TensorListMetadataILi2E(Lists of) {
   atomicAdd(&sink, *of.targets[0] + *of.sources[0]);
 }
+extern "C" __global__ void poll_flag(volatile int* flag) {
+  for (int naps = 0; *flag == 0; ++naps) {
+    if (naps == 30000) asm("trap;");
+    __nanosleep(1000000);
+  }
+}
 extern "C" __global__ void give_up() { asm("trap;"); }
 """
 MARK_USED = "_ZN6tables9mark_usedENS_5TableE"
@@ -54,6 +60,7 @@ PARAMETERS = {
     **dict.fromkeys(["write_bytes", "read_bytes", "cupy_sum__bytes"], "Qqqi"),
     **dict.fromkeys([MARK_USED, "gemm_of_table"], ("16Q",)),
     FOREACH: ("128Q2120x",),
+    "poll_flag": "Q",
     **dict.fromkeys(["idle", "give_up"], ""),
 }
 
@@ -102,6 +109,10 @@ class CudaLaunches(Launches):
         """Like an optimizer's kernel of PyTorch's, launched for the first tensor of each list."""
         lists = [[*each, *[0] * 64][:64] for each in (targets, sources)]
         return self._launch(FOREACH, stream, *lists[0], *lists[1])
+
+    def poll(self, flag, stream):
+        """Hold the stream until the host sets a pinned word, and fault after half a minute."""
+        return self._launch("poll_flag", stream, flag)
 
     def give_up(self, stream):
         return self._launch("give_up", stream)

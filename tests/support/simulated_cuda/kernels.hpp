@@ -3,7 +3,9 @@
 // The checker's kernel and those of launches.py, as host functions that any module has.
 
 #include <array>
+#include <atomic>
 #include <gpuheap/detail/sweep.cuh>
+#include <thread>
 
 #include "memory.hpp"
 
@@ -80,6 +82,14 @@ inline void read_first_pair(const Lists& lists, Shape) {
   touch(lists.sources[0], 1);
 }
 
+inline void poll_flag(const CUdeviceptr& address, Shape) {
+  const std::atomic_ref flag(*reinterpret_cast<int*>(touch(address, sizeof(int))));
+  for (int naps = 0; flag.load() == 0; ++naps) {
+    if (naps == 30000) throw CUDA_ERROR_LAUNCH_FAILED;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 inline void give_up(const char*, Shape) { throw CUDA_ERROR_LAUNCH_FAILED; }
 
 inline const auto& kernels = *new std::vector<Kernel>{
@@ -92,6 +102,7 @@ inline const auto& kernels = *new std::vector<Kernel>{
     {"at6native25multi_tensor_apply_kernel18TensorListMetadataILi2E",
      {{0, sizeof(Lists)}},
      unpacking(read_first_pair)},
+    {"poll_flag", {{0, 8}}, unpacking(poll_flag)},
     {"give_up", {}, give_up},
     {"idle", {}, [](const char*, Shape) {}},
 };
