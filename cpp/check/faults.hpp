@@ -50,9 +50,9 @@ class Faults {
 
   // A store costs a third of a launch. So once a program is well under way, only a `risky` launch
   // stands alone between two of them. Returns whether this one must.
-  bool stands_alone(Track& track, bool risky) {
+  bool stands_alone(bool risky) {
     constexpr std::uint64_t kFirstLaunches = 20'000;
-    return (++launches_ <= kFirstLaunches && progress_.has_room_for_names(track)) || risky;
+    return ++launches_ <= kFirstLaunches || risky;
   }
 
   // False if the stream cannot be marked, as after a fault. `end` must not be called then.
@@ -60,10 +60,8 @@ class Faults {
     constexpr int kMostBetweenStores = 32;
     if (!progress_.can_mark(track)) return false;
     Stream& stream = streams_[track.now.track];
-    const bool is_due =
-        alone || track.last_mark == 0 ||
-        (++stream.since_store >= kMostBetweenStores && progress_.has_room_for_names(track));
-    if (is_due && progress_.has_room(track)) {
+    const bool is_due = alone || track.last_mark == 0 || ++stream.since_store >= kMostBetweenStores;
+    if (is_due && has_room(track, launch)) {
       stream.since_store = 0;
       const Ticket ticket = progress_.mark(track);
       if (!progress_.is_valid(ticket)) return false;
@@ -79,11 +77,10 @@ class Faults {
 
   // A launch that reports the fault of an earlier one never ran.
   void end(Track& track, bool alone, bool queued) {
-    if (queued) {
-      if (alone) progress_.mark_if_room(track);
-    } else if (auto& launches = streams_[track.now.track].launches; !launches.empty()) {
-      launches.pop_back();
-    }
+    std::deque<Queued>& launches = streams_[track.now.track].launches;
+    if (launches.empty()) return;
+    if (!queued) return launches.pop_back();
+    if (alone && has_room(track, launches.back().launch)) progress_.mark(track);
   }
 
   void forget(TrackId track) { streams_.erase(track); }
@@ -134,6 +131,11 @@ class Faults {
     int since_store = 0;
     std::deque<Queued> launches;
   };
+
+  // A trap is a test, which needs marks: the launch that has one is blamed before its neighbours.
+  bool has_room(Track& track, const Launch& launch) {
+    return launch.trapped.empty() ? progress_.has_room_for_names(track) : progress_.has_room(track);
+  }
 
   [[nodiscard]] std::vector<const Launch*> running() const {
     std::vector<const Launch*> found;

@@ -1,6 +1,6 @@
 #include "check/host_side.hpp"
 #include "check/per_thread.hpp"
-#include "check/turns.hpp"
+#include "check/throttle.hpp"
 #include "record/ring.hpp"
 
 namespace gpuheap::check {
@@ -20,7 +20,7 @@ class Observer final : public WorkObserver {
     const StackId stack = current_stack(/*under_foreign_lock=*/true);
     WorkUnderWay& now = *under_way;
     now.clear();
-    if (work.capture == kNoCapture) await_room_on(work.queue);
+    if (work.capture == kNoCapture) throttle_.await_room_on(work.queue);
     state_.run([&] {
       ++state_.coverage.watched_work;
       for (const TrackId id : state_.order.find_abandoned()) forget(*state_.order.find(id));
@@ -81,7 +81,7 @@ class Observer final : public WorkObserver {
     state_.run([&] {
       if (event == this_threads_event()) {
         state_.copies.thread_waits();
-        compare_before_a_wait();
+        state_.compare_before_a_wait();
       }
       state_.order.record(event, queue);
     });
@@ -92,7 +92,7 @@ class Observer final : public WorkObserver {
   }
 
   void will_await_event() noexcept override {
-    state_.run([&] { compare_before_a_wait(); });
+    state_.run([&] { state_.compare_before_a_wait(); });
   }
 
   void waited_for_all() noexcept override {
@@ -132,7 +132,7 @@ class Observer final : public WorkObserver {
   void will_signal(Queue queue, const Signal& signal) noexcept override {
     const bool is_function = signal.kind == Signal::Kind::Function;
     const StackId stack = is_function ? current_stack(/*under_foreign_lock=*/true) : kNoStack;
-    if (signal.capture == kNoCapture) await_room_on(queue);
+    if (signal.capture == kNoCapture) throttle_.await_room_on(queue);
     state_.run([&] {
       host_side_.will_signal(queue, signal, stack);
       if (signal.capture == kNoCapture) return;
@@ -248,26 +248,6 @@ class Observer final : public WorkObserver {
     for (auto& [capture, seen] : open_captures_) seen = Seen::InPart;
   }
 
-  // A stream that is only slow then gets all its marks. A test is worth a longer wait than a name.
-  void await_room_on(Queue queue) {
-    const auto await = [&](Progress::Room room, Turns& turns) {
-      const Ticket ticket = state_.ask([&] {
-        Track* track = state_.order.find(queue);
-        return track != nullptr ? state_.progress.to_await_for(room, *track) : Ticket{};
-      });
-      if (ticket.device != nullptr) turns.await({ticket});
-      return ticket.device != nullptr;
-    };
-    if (await(Progress::Room::ForNames, turns_for_names_)) {
-      await(Progress::Room::ForTests, turns_for_tests_);
-    }
-  }
-
-  // After the wait, a host function that has run would excuse any change.
-  void compare_before_a_wait() {
-    if (state_.signals.any_pending()) state_.host_races.compare_all();
-  }
-
   // Hashing is slow, so it runs outside the lock.
   std::optional<Content> host_content_of(const Work& work) {
     std::optional<Content> content;
@@ -283,8 +263,7 @@ class Observer final : public WorkObserver {
   ReferenceFinder finder_{state_.blocks, state_.options.precise};
   HostSide host_side_{state_, finder_};
   Turns turns_{state_};
-  Turns turns_for_names_{state_};
-  Turns turns_for_tests_{state_, kPatience};
+  Throttle throttle_{state_};
   std::map<CaptureId, Seen> open_captures_;
   bool graphs_hide_order_ = false;
 };

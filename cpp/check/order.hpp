@@ -40,7 +40,7 @@ struct Track {
 
   // Kept by `Progress`.
   std::uint32_t last_mark = 0;
-  std::deque<std::uint32_t> marks_ahead;  // The first of them may have been reached.
+  std::deque<std::uint32_t> calls_ahead;  // A mark for each. The first may have been reached.
   bool ends_in_mark = false;
   bool is_foreign = false;  // It is of another context than the checker's kernel and memory.
 

@@ -8,41 +8,37 @@ namespace gpuheap::check {
 // How far a stream has come, told by numbers that it stores to host memory. Reading them takes no
 // call to the driver, so it is safe during a capture and after a fault.
 //
-// Only so many marks may be ahead of a stream. Any stream may be waiting for the calling thread, in
-// a host function or in a kernel that polls. If marks filled its short queue, that thread would
-// hang in a call that returns at once without the checker.
+// Only so many marks and sweeps may be ahead of a stream. Any stream may be waiting for the calling
+// thread, in a host function or in a kernel that polls. If the checker filled its short queue, that
+// thread would hang in a call that returns at once without the checker.
 class Progress {
  public:
   // How many may be ahead. Marks that only tell one launch from the next give way first.
-  enum class Room : std::uint8_t { ForNames = 48, ForTests = 64 };
+  enum class Room : std::uint8_t { ForNames = 96, ForTests = 160 };
 
   Progress(Order& order, StreamRounds& rounds, Sweeps& sweeps, Coverage& coverage)
       : order_(order), rounds_(rounds), sweeps_(sweeps), coverage_(coverage) {}
 
-  // The mark that a stream should reach before it gets more, if it is running out of that room.
-  Ticket to_await_for(Room room, Track& track) {
-    constexpr std::size_t kMostForOneCall = 8;
-    const std::size_t many = static_cast<std::size_t>(room) - kMostForOneCall;
-    if (!has_marks_ahead(track, many)) return {};
-    const std::deque<std::uint32_t>& marks = track.marks_ahead;
-    return {track.queue.device, track.now.track, marks[marks.size() - many]};
+  bool is_short_of(Room room, Track& track) {
+    constexpr std::size_t kForOneLaunch = 8;
+    return has_calls_ahead(track, static_cast<std::size_t>(room) - kForOneLaunch);
   }
 
   bool has_room_for_names(Track& track) {
-    return !has_marks_ahead(track, static_cast<std::size_t>(Room::ForNames));
+    return !has_calls_ahead(track, static_cast<std::size_t>(Room::ForNames));
   }
 
   // Whoever is refused leaves a test out, so the verdict must say so.
   bool has_room(Track& track) {
-    const bool is_crowded = has_marks_ahead(track, static_cast<std::size_t>(Room::ForTests));
+    const bool is_crowded = has_calls_ahead(track, static_cast<std::size_t>(Room::ForTests));
     coverage_.fell_behind |= is_crowded;
     return !is_crowded;
   }
 
-  // The sweep gets a mark, by which it is counted.
-  bool has_room_for_sweep(Track& track) {
-    mark_if_room(track);
-    return has_room(track);
+  // The sweeps count as ahead until the stream has reached the mark before them.
+  void send(const Batch& batch, Track& track) {
+    const std::size_t launches = sweeps_.send(batch, track.queue);
+    track.calls_ahead.insert(track.calls_ahead.end(), launches, track.last_mark);
   }
 
   Ticket mark_if_room(Track& track) {
@@ -62,7 +58,7 @@ class Progress {
         sweeps_.store(track, ++last_number_);
         track.last_mark = last_number_;
         track.ends_in_mark = track.unfenced = true;
-        track.marks_ahead.push_back(last_number_);
+        track.calls_ahead.push_back(last_number_);
       });
     }
     track.is_foreign = !track.ends_in_mark;
@@ -103,8 +99,8 @@ class Progress {
 
  private:
   // Whether the stream has yet to reach that many. Its number is read only if that could be so.
-  bool has_marks_ahead(Track& track, std::size_t count) const {
-    std::deque<std::uint32_t>& marks = track.marks_ahead;
+  bool has_calls_ahead(Track& track, std::size_t count) const {
+    std::deque<std::uint32_t>& marks = track.calls_ahead;
     if (marks.size() < count) return false;
     while (!marks.empty() &&
            !has_yet_to_reach({track.queue.device, track.now.track, marks.front()})) {

@@ -129,7 +129,7 @@ class Sampler {
     track.ends_in_mark = false;
     track.is_foreign = true;  // As in `Progress::mark`.
     ignoring_errors([&] {
-      sweeps_.send(batch, track.queue);
+      progress_.send(batch, track);
       track.is_foreign = false;
     });
   }

@@ -72,6 +72,10 @@ class State {
     live_races.conclude();
     races.decide(/*finally=*/true);
   }
+  // After the wait, a host function that has run would excuse any change.
+  void compare_before_a_wait() {
+    if (signals.any_pending()) host_races.compare_all();
+  }
   void blame_call(StackId stack, const char* what, const CheckedPtr& block, Span bytes) {
     evidence.add({what, block.get(), bytes, call_sites.id_of({.stack = stack})});
   }

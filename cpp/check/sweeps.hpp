@@ -111,10 +111,15 @@ class Sweeps {
 
   [[nodiscard]] bool knows(Driver& driver) const { return devices_.contains(&driver); }
 
-  void send(const Batch& batch, Queue queue) {
-    if (batch.empty()) return;
+  // Returns how many launches that took.
+  std::size_t send(const Batch& batch, Queue queue) {
     const Device& device = devices_.at(queue.device);
-    send(batch, device, [&](const auto& sweep) { device.sweeper->queue(sweep, queue.stream); });
+    std::size_t launches = 0;
+    send(batch, device, [&](const auto& sweep) {
+      device.sweeper->queue(sweep, queue.stream);
+      ++launches;
+    });
+    return launches;
   }
 
   void queue_aside(const Batch& batch, Driver& driver) {

@@ -1,30 +1,34 @@
 #pragma once
 
-#include <chrono>
-
 #include "check/waits.hpp"
 
 namespace gpuheap::check {
 
-// Holds the calling thread until streams have come to their marks. So two pieces of work that share
-// a block run one after the other, and each footprint shows its own work alone. The host waits, and
-// only briefly: a wait on the device could never end, since the one stream may be waiting for the
-// other, or for the calling thread.
+// Keeps a thread in the call that it is making, while `must_wait` says so. That runs under the
+// lock, and is told when its turn is the last.
+void hold_thread(State& state, Seconds patience, const auto& must_wait) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  state.run([&] { state.compare_before_a_wait(); });
+  for (Backoff backoff;;) {
+    const bool too_late = std::chrono::steady_clock::now() >= deadline;
+    if (!state.ask([&] { return must_wait(too_late); }) || too_late) return;
+    // See `State::Lock` for why the GIL is kept where no stream can need it.
+    std::optional<Waiting> without_gil;
+    if (state.kind == DriverKind::Host || state.streams_call_host) without_gil.emplace();
+    backoff.pause();
+  }
+}
+
+// Lets two pieces of work that share a block run one after the other, so that each footprint shows
+// its own work alone. The host waits, and only briefly: a wait on the device could never end, since
+// the one stream may be waiting for the other, or for the calling thread.
 class Turns {
  public:
-  explicit Turns(State& state, Seconds patience = Seconds{0.25})
-      : state_(state), patience_(patience) {}
+  explicit Turns(State& state) : state_(state) {}
 
   void await(const std::vector<Ticket>& tickets) {
-    const auto deadline = std::chrono::steady_clock::now() + patience_;
-    for (Backoff backoff;;) {
-      const bool too_late = std::chrono::steady_clock::now() >= deadline;
-      if (!state_.ask([&] { return must_wait_for(tickets, too_late); })) return;
-      // See `State::Lock` for why the GIL is kept where no stream can need it.
-      std::optional<Waiting> without_gil;
-      if (state_.kind == DriverKind::Host || state_.streams_call_host) without_gil.emplace();
-      backoff.pause();
-    }
+    hold_thread(state_, Seconds{0.25},
+                [&](bool too_late) { return must_wait_for(tickets, too_late); });
   }
 
  private:
@@ -42,7 +46,6 @@ class Turns {
   }
 
   State& state_;
-  Seconds patience_;
   std::set<std::pair<TrackId, std::uint32_t>> stalled_at_;  // Under the state's lock.
 };
 

@@ -55,14 +55,14 @@ class WorkCheck {
         state_.hears_of_all_work() && !references.empty() &&
         (now_.is_among_first || state_.options.precise || state_.sampler.is_asked_for(now_.site));
 
-    if (state_.options.precise && work_.kind == Kind::Kernel) {
+    if (state_.options.precise && work_.kind == Kind::Kernel && state_.progress.has_room(track)) {
       state_.quarantine.poison_latest_before(track, batch_);
     }
     for (const Reference& each : references) {
       each.block->stage == Stage::Live ? check_live(each, track, moment) : check_freed(each, track);
     }
-    state_.sweeps.send(batch_, work_.queue);
-    now_.stands_alone = is_on_gpu() && state_.faults.stands_alone(track, is_risky(references));
+    send_batch(track);
+    now_.stands_alone = is_on_gpu() && state_.faults.stands_alone(is_risky(references));
     for (const Reference& each : references) {
       if (!now_.stands_alone && !state_.options.precise) break;
       if (each.block->stage == Stage::Live && each.rows == nullptr) add_once(now_.live, each.block);
@@ -112,7 +112,7 @@ class WorkCheck {
       was_live ? batch_.test_zones(*block, now_.site) : batch_.test_body(*block, now_.site);
       if (block->quarantined()) state_.quarantine.was_swept_on(*block, *track);
     }
-    state_.sweeps.send(batch_, work_.queue);
+    send_batch(*track);
     state_.sweeps.read_logs();
     state_.read_samples();
   }
@@ -125,6 +125,13 @@ class WorkCheck {
 
  private:
   using Kind = Work::Kind;
+
+  // A mark goes first, by which the sweeps are counted.
+  void send_batch(Track& track) {
+    if (batch_.empty()) return;
+    state_.progress.mark(track);
+    state_.progress.send(batch_, track);
+  }
 
   void check_live(const Reference& reference, Track& track, Moment moment) {
     Checked& block = *reference.block;
@@ -206,7 +213,7 @@ class WorkCheck {
                  std::max(written.end, end)};
     }
     if (work_.kind == Kind::Download && &block.driver() == work_.queue.device &&
-        state_.progress.has_room_for_sweep(track)) {
+        state_.progress.has_room(track)) {
       batch_.probe_download(block, rows, site);
     }
   }
@@ -234,7 +241,7 @@ class WorkCheck {
     if (!block.quarantined()) return;
     add_suspect(block.given_to_after_free, now_.site);
     if (!contains(now_.to_test, freed) && &block.driver() == work_.queue.device &&
-        state_.quarantine.poison_before(block, track, batch_)) {
+        state_.progress.has_room(track) && state_.quarantine.poison_before(block, track, batch_)) {
       state_.quarantine.was_swept_on(block, track);
       // Leftover pointers are common, so an unsure one is tested only when the block leaves.
       if (sure || state_.options.precise) now_.to_test.push_back(freed);

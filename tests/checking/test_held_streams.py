@@ -8,13 +8,25 @@ START = """if True:
     from support.planted_pinned import *
     latch, nothing = Latch(), HostFunction(lambda _: None)
     graph = graph_of(kernels.idle(stream), call(nothing))
+    go = made_by("cuMemHostAlloc", 4, 0)
+    ctypes.memset(go, 0, 4)
+    kernels.write(values.ptr, 0, SIZE, stream)()
+
+    def download_output(at, on):
+        cuda("cuMemcpyDtoHAsync_v2", staging + at, values.ptr, 8, on.handle)()
+
+    def use_temporary():
+        block = heap.alloc(256, stream=stream)
+        kernels.write(block.ptr, 0, 256, stream)()
+        block.free()
 """
 WORK = {
     "functions": "stream.call(int)",
     "flags": "raise_flag()()",
     "kernels": "kernels.read(sevens.ptr, 0, 8, stream)()",
     "kernels of another stream": "kernels.read(sevens.ptr, 0, 8, side)()",
-    "downloads": "download()()",
+    "kernels on temporaries": "use_temporary()",
+    "downloads": "download_output(0, stream)",
     "replays": "replay(graph)()",
 }
 
@@ -28,8 +40,6 @@ HOLDS = {
 def check_behind(hold, work, option, driver):
     begin, end = HOLDS[hold]
     program = f"""
-    go = made_by("cuMemHostAlloc", 4, 0)
-    ctypes.memset(go, 0, 4)
     {begin}
     side.wait(stream)
     for _ in range(800):
@@ -53,10 +63,39 @@ def test_work_that_fits_behind_a_hold_fits_under_the_checker(simulator, hold, wo
     assert ("too much was queued to check all of it" in verdict) != loses_no_test
 
 
-@pytest.mark.parametrize("option", ["", "--precise"])
+@pytest.mark.parametrize("option", ["", "--guard", "--precise"])
 def test_launches_fit_behind_a_polling_kernel_on_each_driver(checked_cuda, option):
     checked = check_behind("polling kernel", "kernels", option, checked_cuda)
-    assert checked.result["complete"] == (not option)
+    assert checked.result["complete"] == (option != "--precise")
+
+
+def test_replays_that_each_take_many_sweeps_fit_behind_a_hold(checked_cuda):
+    program = """
+    blocks = [heap.alloc(256, stream=stream) for _ in range(2000)]
+    large = graph_of(*[kernels.write(block.ptr, 0, 256, stream) for block in blocks])
+    kernels.poll(go, stream)()
+    for _ in range(40):
+        replay(large)()
+    ctypes.memset(go, 1, 4)
+    wait_for_all()
+    """
+    checked = check_source(START + program, "--precise", **checked_cuda)
+    assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
+
+
+def test_waits_for_many_streams_behind_one_hold_do_not_outlast_it(simulator):
+    program = """
+    followers = [heap.stream() for _ in range(18)]
+    kernels.poll(go, stream)()
+    for index, follower in enumerate(followers):
+        follower.wait(stream)
+        for _ in range(100):
+            download_output(index * 8, follower)
+    ctypes.memset(go, 1, 4)
+    wait_for_all()
+    """
+    checked = check_source(START + program, **simulator)
+    assert (checked.returncode, checked.kinds) == (0, []), checked.stderr
 
 
 def test_stream_that_moves_past_its_functions_is_checked_throughout(checked_cuda):

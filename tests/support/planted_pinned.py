@@ -116,6 +116,18 @@ def change_shows_at_a_wait_before_the_function_has_run(wrong):
         change(8)
 
 
+def change_shows_before_the_checker_waits_for_room(wrong):
+    with stall() as latch:
+        upload()()  # used
+        call(tell)()
+        if wrong:
+            change()
+        for _ in range(200):
+            kernels.idle(stream)()
+        latch.release()
+        ran()
+
+
 def copy_within_the_host_waits(wrong):
     upload()()  # used
     cuda("cuMemcpyAsync", flag, staging, 4, (side if wrong else stream).handle)()

@@ -66,7 +66,7 @@ def _of_work(coverage: list[Coverage], halts: list[Tally]) -> Iterator[Gap]:
         yield Gap(
             "too much was queued to check all of it",
             "The program queued over 1,024 copies of pinned memory without a wait, or much work on "
-            "a stream that stood still for seconds. Some of that went unchecked.",
+            "a stream that stood still. Some of that went unchecked.",
         )
     running = "".join(dict.fromkeys(map(wording.halt, halts)))
     if any(each.left_work_behind for each in coverage):
