@@ -39,6 +39,7 @@ namespace gpuheap {
   X(cuEventSynchronize)                \
   X(cuGetErrorName)                    \
   X(cuGetErrorString)                  \
+  X(cuGraphReleaseUserObject)          \
   X(cuGraphRetainUserObject)           \
   X(cuInit)                            \
   X(cuLaunchHostFunc)                  \

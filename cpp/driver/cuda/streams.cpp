@@ -8,6 +8,7 @@
 #include "base/error.hpp"
 #include "base/threads.hpp"
 #include "base/units.hpp"
+#include "driver/cuda/graph_ties.hpp"
 
 namespace gpuheap {
 namespace {
@@ -130,10 +131,7 @@ class GraphWatch final : public CaptureWatch {
       *alive_ = false;  // An invalidated capture makes no graph, and no stream can join it.
       return;
     }
-    CUuserObject token = nullptr;
-    GPUHEAP_CUDA(cuUserObjectCreate, &token, new Flag(alive_), &mark_dead, 1,
-                 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
-    GPUHEAP_CUDA(cuGraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    tie_to_graph(graph, Tie(nullptr, [alive = alive_](void*) { *alive = false; }));
 
     // The stream is of the current context or, failing that, of the primary one.
     try {
@@ -157,8 +155,6 @@ class GraphWatch final : public CaptureWatch {
   bool graph_alive() override { return *alive_; }
 
  private:
-  static void mark_dead(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = false; }
-
   void join(CUstream captured_stream) {
     CUevent event = nullptr;
     GPUHEAP_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);

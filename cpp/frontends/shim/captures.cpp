@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/gate.hpp"
+#include "driver/cuda/graph_ties.hpp"
 #include "driver/gpus.hpp"
 #include "driver/known_captures.hpp"
 #include "frontends/shim/gpu.hpp"
@@ -21,6 +22,7 @@ struct OpenCapture {
   Declarations declarations;
   CUcontext context;
   bool graph_is_followed;
+  CUgraph graph = nullptr;  // If it is followed.
 };
 
 // Each thread has a stream of its own under one handle.
@@ -37,19 +39,15 @@ void drop_graph(const Declarations& declarations) {
 }
 
 // Has the driver say when the last copy of the captured graph is gone.
-void follow_graph(StreamHandle stream, const Declarations& declarations) {
+void follow_graph(StreamHandle stream, OpenCapture& capture) {
   const Unwatched own_calls;
   CUstreamCaptureStatus status{};
-  CUgraph graph = nullptr;
-  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, nullptr, &graph, nullptr,
+  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, nullptr, &capture.graph, nullptr,
                nullptr);
-  const auto when_gone = [](void* owned) {
-    drop_graph(*std::unique_ptr<Declarations>(static_cast<Declarations*>(owned)));
-  };
-  CUuserObject token = nullptr;
-  GPUHEAP_CUDA(cuUserObjectCreate, &token, new Declarations(declarations), when_gone, 1,
-               CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
-  GPUHEAP_CUDA(cuGraphRetainUserObject, graph, token, 1, CU_GRAPH_USER_OBJECT_MOVE);
+  forget_ties_of(capture.graph);
+  tie_to_graph(capture.graph, Tie(nullptr, [declarations = capture.declarations](void*) {
+                 drop_graph(declarations);
+               }));
 }
 
 void finish(const OpenCapture& capture) {
@@ -100,8 +98,7 @@ CUresult begin_capture(const Original& original, CUstream stream, Word a, Word b
     return result;
   }
   // If this fails, the graph counts as alive for good.
-  if (capture.graph_is_followed)
-    ignoring_errors([&] { follow_graph(handle, capture.declarations); });
+  if (capture.graph_is_followed) ignoring_errors([&] { follow_graph(handle, capture); });
   if (const auto abandoned = take_capture(handle)) finish(abandoned.mapped());
   const std::lock_guard guard(mutex);
   open_captures.emplace(origin_of(handle), std::move(capture));
@@ -114,6 +111,7 @@ CUresult end_capture(const Original& original, CUstream stream, CUgraph* graph) 
   const CUresult result = original(stream, graph);
   if (!capture) return result;
   if (result == CUDA_SUCCESS || !is_capturing(handle)) {
+    if (result != CUDA_SUCCESS) forget_ties_of(capture.mapped().graph);  // CUDA has destroyed it.
     finish(capture.mapped());
   } else {
     const std::lock_guard guard(mutex);
@@ -135,12 +133,6 @@ CUresult set_node(const Original& original, Word a, Word b, Word c, Word d, Word
   know_gpus_in_use();
   for (Gpu* gpu : Gpu::all()) gpu->driver.captures().name_live_blocks();
   return original(a, b, c, d, e, f);
-}
-
-// The driver looks up the addresses of the copies and fills, which must not be paused then.
-CUresult update_graph(const Original& original, Word a, Word b, Word c, Word d) {
-  const gate::Pass pass(gate::no_addresses);
-  return original(a, b, c, d);
 }
 
 void forget_captures_of(CUcontext ended) {

@@ -10,6 +10,7 @@
 #include "driver/fence_recorder.hpp"
 #include "frontends/shim/allocations.hpp"
 #include "frontends/shim/captures.hpp"
+#include "frontends/shim/executables.hpp"
 #include "frontends/shim/hooks.hpp"
 #include "frontends/shim/ipc.hpp"
 #include "frontends/shim/pinned.hpp"
@@ -76,6 +77,7 @@ bool free_allocations_of(CUcontext context) {
   }
   any = unmap_opened_blocks_of(context) || any;
   forget_captures_of(context);
+  forget_executables_of(context);
   forget_pinned_memory_of(context);
   return any;
 }

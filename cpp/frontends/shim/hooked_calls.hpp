@@ -119,6 +119,15 @@
   X(cuCtxDestroy_v2, destroy_context)                              \
   X(cuCtxDestroy, destroy_context)                                 \
                                                                    \
+  X(cuGraphInstantiate, instantiate_graph)                         \
+  X(cuGraphInstantiate_v2, instantiate_graph)                      \
+  X(cuGraphInstantiateWithFlags, instantiate_graph)                \
+  X(cuGraphInstantiateWithParams, instantiate_graph)               \
+  X(cuGraphInstantiateWithParams_ptsz, instantiate_graph)          \
+  X(cuGraphClone, clone_graph)                                     \
+  X(cuGraphAddChildGraphNode, add_child_graph)                     \
+  X(cuGraphDestroy, destroy_graph)                                 \
+  X(cuGraphExecDestroy, destroy_executable)                        \
   GPUHEAP_ORDERED(X, cuGraphLaunch, launch_graph)                  \
                                                                    \
   X(cuMemGetAddressRange_v2, get_address_range)                    \
@@ -160,8 +169,6 @@
   X(cuArray3DCreate_v2, retry_with_room)                            \
   X(cuMipmappedArrayCreate, retry_with_room)                        \
   X(cuCtxSetLimit, retry_with_room)                                 \
-  X(cuGraphInstantiateWithFlags, retry_with_room)                   \
-  GPUHEAP_ORDERED(X, cuGraphInstantiateWithParams, retry_with_room) \
   GPUHEAP_ORDERED(X, cuGraphUpload, retry_with_room)                \
                                                                     \
   X(cuIpcGetMemHandle, get_ipc_handle)                              \

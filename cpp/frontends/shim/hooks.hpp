@@ -92,7 +92,7 @@ CUresult describe_memory(const Original&, Word, Word, Word, Word, Word, Word, Wo
                          Word, Word, Word, Word, Word, Word, Word);
 CUresult make_texture(const Original&, Word, const CUDA_RESOURCE_DESC*, Word, Word);
 CUresult queue_opaque_work(const Original&, Word, Word, Word, Word, Word, Word, Word, Word, Word);
-CUresult launch_graph(const Original&, Word, Word);
+CUresult launch_graph(const Original&, CUgraphExec, CUstream);
 CUresult copy(const Original&, CUdeviceptr, CUdeviceptr, std::size_t, Word, Word);
 CUresult copy_from_array(const Original&, CUdeviceptr, Word, Word, std::size_t);
 CUresult copy_to_array(const Original&, Word, Word, CUdeviceptr, std::size_t);
@@ -137,8 +137,15 @@ CUresult close_ipc_handle(const Original&, CUdeviceptr);
 CUresult begin_capture(const Original&, CUstream, Word, Word, Word, Word, Word);
 CUresult end_capture(const Original&, CUstream, CUgraph*);
 CUresult destroy_stream(const Original&, CUstream);
-CUresult update_graph(const Original&, Word, Word, Word, Word);
 CUresult set_node(const Original&, Word, Word, Word, Word, Word, Word);
+
+// graphs.cpp
+CUresult instantiate_graph(const Original&, CUgraphExec*, CUgraph, Word, Word, Word);
+CUresult update_graph(const Original&, CUgraphExec, CUgraph, Word, Word);
+CUresult clone_graph(const Original&, CUgraph*, CUgraph);
+CUresult add_child_graph(const Original&, Word, CUgraph, Word, Word, CUgraph);
+CUresult destroy_graph(const Original&, CUgraph);
+CUresult destroy_executable(const Original&, CUgraphExec);
 
 // contexts.cpp
 CUresult retain_primary(const Original&, CUcontext*, CUdevice);

@@ -2,6 +2,7 @@
 // cudaMalloc gave. On the heap it sees only pages, and would overwrite the next block.
 
 #include "frontends/shim/bounds.hpp"
+#include "frontends/shim/executables.hpp"
 #include "frontends/shim/gpu.hpp"
 #include "frontends/shim/hooks.hpp"
 #include "frontends/shim/passing.hpp"
@@ -98,10 +99,11 @@ CUresult make_texture(const Original& original, Word texture, const CUDA_RESOURC
   return original(texture, resource, reading, view);
 }
 
-CUresult launch_graph(const Original& original, Word graph, Word stream) {
+CUresult launch_graph(const Original& original, CUgraphExec graph, CUstream stream) {
   return launching_with_room([&] {
     const Work work([] { return gate::Named(); }, {.is_graph = true});
-    return original(graph, stream);
+    return launch_with_ties(graph, original.resolve(stream),
+                            [&] { return original(graph, stream); });
   });
 }
 

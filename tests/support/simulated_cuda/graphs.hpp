@@ -60,15 +60,36 @@ inline void answer(const cuStreamEndCapture_params& p) {
   *p.phGraph = reinterpret_cast<CUgraph>(graph.release());
 }
 
+// The handle is the object's own pointer. Its first reference waits here for a graph to take it.
+inline auto& new_user_objects = lasting<std::map<void*, std::shared_ptr<void>>>();
+
 inline void answer(const cuUserObjectCreate_params& p) {
-  *p.object_out = reinterpret_cast<CUuserObject>(new std::shared_ptr<void>(p.ptr, p.destroy));
+  new_user_objects[p.ptr] = std::shared_ptr<void>(p.ptr, p.destroy);
+  *p.object_out = static_cast<CUuserObject>(p.ptr);
 }
 
 inline void answer(const cuGraphRetainUserObject_params& p) {
   require(p.flags == CU_GRAPH_USER_OBJECT_MOVE, CUDA_ERROR_NOT_SUPPORTED);
-  const std::unique_ptr<std::shared_ptr<void>> object(
-      reinterpret_cast<std::shared_ptr<void>*>(p.object));
-  graph_of(p.graph).user_objects.push_back(*object);
+  graph_of(p.graph).user_objects.push_back(new_user_objects.extract(p.object).mapped());
+}
+
+inline void answer(const cuGraphReleaseUserObject_params& p) {
+  const auto is_it = [&](const auto& each) { return each.get() == p.object; };
+  require(std::erase_if(graph_of(p.graph).user_objects, is_it) == 1);
+}
+
+inline void answer(const cuGraphCreate_params& p) {
+  *p.phGraph = reinterpret_cast<CUgraph>(new Graph);
+}
+
+inline void answer(const cuGraphClone_params& p) {
+  *p.phGraphClone = reinterpret_cast<CUgraph>(new Graph(graph_of(p.originalGraph)));
+}
+
+inline void answer(const cuGraphAddChildGraphNode_params& p) {
+  Graph &parent = graph_of(p.hGraph), &child = graph_of(p.childGraph);
+  std::ranges::copy(child.tasks, std::back_inserter(parent.tasks));
+  std::ranges::copy(child.user_objects, std::back_inserter(parent.user_objects));
 }
 
 inline void answer(const cuGraphInstantiateWithFlags_params& p) {
@@ -83,9 +104,17 @@ inline void answer(const cuGraphExecUpdate_v2_params& p) {
 inline void answer(const cuGraphLaunch_params& p) {
   const auto& [executable, stream] = p;  // Releases of CUPTI differ in the first one's name.
   require_room_to_launch();
-  enqueue(stream_of(stream), [graph = graph_of(executable)] {
+  Stream& on = stream_of(stream);
+  constexpr std::size_t kQueueLengthWithUserObjects = 28;  // As on an H100.
+  if (!graph_of(executable).user_objects.empty()) {
+    progress.wait(mutex, [&] {
+      return fault != CUDA_SUCCESS || on.tasks.size() < kQueueLengthWithUserObjects;
+    });
+  }
+  enqueue(on, [graph = graph_of(executable)] {
     for (const Task& task : graph.tasks) task();
   });
+  if (on.capture == nullptr) on.end_of_last_replay = on.done + on.tasks.size();
 }
 
 // Graphs have no nodes here, so this is an edit that changes nothing.

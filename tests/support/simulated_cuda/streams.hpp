@@ -39,6 +39,7 @@ struct Stream {
   std::uint64_t done = 0;
   std::deque<std::pair<Point, Task>> tasks;
   Capture* capture = nullptr;
+  std::uint64_t end_of_last_replay = 0;
 };
 
 struct Event {
@@ -277,7 +278,9 @@ inline void answer(const cuStreamGetGreenCtx_params& p) {
 inline void answer(const cuEventRecord_params& p) {
   Stream& stream = stream_of(p.hStream);
   require(event_of(p.hEvent).context == stream.context, CUDA_ERROR_INVALID_HANDLE);
-  if (stream.capture == nullptr) enqueue(stream, [] {});
+  const bool joins_a_replay =  // It then takes no place in the queue, as on a GPU.
+      !stream.tasks.empty() && stream.end_of_last_replay == stream.done + stream.tasks.size();
+  if (stream.capture == nullptr && !joins_a_replay) enqueue(stream, [] {});
   event_of(p.hEvent) = {
       stream.context, {{&stream, stream.done + stream.tasks.size()}}, stream.capture};
 }

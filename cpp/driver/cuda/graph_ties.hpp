@@ -1,0 +1,40 @@
+#pragma once
+
+// Objects that must last as long as a graph, or any copy of it. CUDA's user objects do that.
+
+#include <cuda.h>
+
+#include <memory>
+#include <vector>
+
+namespace gpuheap {
+
+// It may end on a thread of the driver's, where no CUDA call is allowed.
+using Tie = std::shared_ptr<void>;
+using Ties = std::vector<Tie>;
+
+void tie_to_graph(CUgraph graph, const Tie& tie);
+// These two never throw. A tie that CUDA refuses is kept for good.
+void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept;
+void keep_for_good(const Ties& ties) noexcept;
+
+// The handle may come to mean another graph. What is tied stays so, but `Untied` cannot take it.
+void forget_ties_of(CUgraph graph);
+
+// Takes the ties off a graph while it lasts. A copy that is made meanwhile gets none from CUDA, so
+// the caller must keep them for that copy.
+class Untied {
+ public:
+  explicit Untied(CUgraph graph);
+  Untied(const Untied&) = delete;
+  Untied& operator=(const Untied&) = delete;
+  ~Untied();
+
+  [[nodiscard]] const Ties& ties() const { return ties_; }
+
+ private:
+  CUgraph graph_;
+  Ties ties_;
+};
+
+}  // namespace gpuheap

@@ -1,0 +1,27 @@
+"""Following a graph's life must not shorten a stream's queue, or end before its last launch."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.processes import TESTS, environment
+
+WAYS = ["plain", "with_a_temporary", "second_of_one_graph", "cloned", "as_a_child", "updated"]
+INSTALL = """if True:
+    import gpuheap, runpy, sys
+    gpuheap.install()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0])
+"""
+LAUNCHERS = {"install": ["-c", INSTALL], "run": ["-m", "gpuheap", "run"]}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+@pytest.mark.parametrize("way", [*WAYS, "green"])
+def test_graph_lives_until_its_queued_replays_are_done(checked_cuda, launcher, way):
+    command = [sys.executable, *launcher, TESTS / "support" / "tied_graphs.py", way]
+    done = subprocess.run(
+        command, env=environment(**checked_cuda), capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "done\n", done.stderr

@@ -1,0 +1,89 @@
+"""Programs that copy a captured graph in each of CUDA's ways, and replay it behind a held stream."""
+
+import ctypes
+import sys
+
+from gpuheap import _core
+from support.cuda_calls import capture, cuda, made_by, new_context
+from support.planted_pinned import flag, heap, kernels, stream, values, wait_for_all
+from support.processes import eventually
+
+has_graphs = _core.open_driver("cuda", 0).has_graphs
+write = kernels.write(values.ptr, 0, 8, stream)
+
+
+def captured(*work):
+    return capture(stream.handle, write, *work)
+
+
+def instantiate(graph):
+    executable = made_by("cuGraphInstantiateWithFlags", graph, 0)
+    cuda("cuGraphDestroy", graph)()
+    return executable
+
+
+def plain():
+    return instantiate(captured())
+
+
+def with_a_temporary():
+    return instantiate(captured(lambda: heap.alloc(512, stream=stream).free()))
+
+
+def second_of_one_graph():
+    graph = captured()
+    cuda("cuGraphExecDestroy", made_by("cuGraphInstantiateWithFlags", graph, 0))()
+    return instantiate(graph)
+
+
+def cloned():
+    graph = captured()
+    clone = made_by("cuGraphClone", graph)
+    cuda("cuGraphDestroy", graph)()
+    return instantiate(clone)
+
+
+def as_a_child():
+    child, parent = captured(), made_by("cuGraphCreate", 0)
+    made_by("cuGraphAddChildGraphNode", parent, None, 0, child)
+    cuda("cuGraphDestroy", child)()
+    return instantiate(parent)
+
+
+def updated():
+    executable, graph = plain(), captured()
+    cuda("cuGraphExecUpdate_v2", executable, graph, ctypes.create_string_buffer(24))()
+    cuda("cuGraphDestroy", graph)()
+    return executable
+
+
+def replay_behind_a_hold(executable, replays, on=stream.handle):
+    held = made_by("cuEventCreate", 2)
+    cuda("cuGraphLaunch", executable, on)()  # The first launch may load the kernel.
+    cuda("cuStreamSynchronize", on)()
+    assert has_graphs()
+    kernels.poll(flag, stream)()
+    cuda("cuEventRecord", held, stream.handle)()
+    cuda("cuStreamWaitEvent", on, held, 0)()
+    for _ in range(replays):
+        cuda("cuGraphLaunch", executable, on)()
+    cuda("cuGraphExecDestroy", executable)()
+    assert has_graphs()
+    ctypes.memset(flag, 1, 4)
+    wait_for_all()
+    eventually(lambda: not has_graphs())
+
+
+def replay_in_a_green_context():
+    primary = made_by("cuCtxGetCurrent")
+    cuda("cuCtxSetCurrent", new_context("green"))()
+    green = made_by("cuStreamCreate", 1)
+    cuda("cuCtxSetCurrent", primary)()
+    replay_behind_a_hold(plain(), 10, on=green)
+
+
+if sys.argv[1] == "green":
+    replay_in_a_green_context()
+else:
+    replay_behind_a_hold(globals()[sys.argv[1]](), 900)
+print("done")
