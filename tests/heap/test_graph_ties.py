@@ -7,7 +7,7 @@ import pytest
 
 from support.processes import TESTS, environment
 
-WAYS = ["plain", "with_a_temporary", "second_of_one_graph", "cloned", "as_a_child", "updated"]
+WAYS = ["plain", "with_a_temporary", "second_of_one_graph", "cloned", "captured_twice", "updated"]
 INSTALL = """if True:
     import gpuheap, runpy, sys
     gpuheap.install()

@@ -43,11 +43,12 @@ def cloned():
     return instantiate(clone)
 
 
-def as_a_child():
-    child, parent = captured(), made_by("cuGraphCreate", 0)
-    made_by("cuGraphAddChildGraphNode", parent, None, 0, child)
-    cuda("cuGraphDestroy", child)()
-    return instantiate(parent)
+def captured_twice():
+    graph = captured()
+    cuda("cuStreamBeginCaptureToGraph", stream.handle, graph, None, None, 0, 0)()
+    write()
+    cuda("cuStreamEndCapture", stream.handle, ctypes.byref(ctypes.c_uint64()))()
+    return instantiate(graph)
 
 
 def updated():
@@ -57,7 +58,7 @@ def updated():
     return executable
 
 
-def replay_behind_a_hold(executable, replays, on=stream.handle):
+def replay_behind_a_hold(executable, on=stream.handle):
     held = made_by("cuEventCreate", 2)
     cuda("cuGraphLaunch", executable, on)()  # The first launch may load the kernel.
     cuda("cuStreamSynchronize", on)()
@@ -65,7 +66,7 @@ def replay_behind_a_hold(executable, replays, on=stream.handle):
     kernels.poll(flag, stream)()
     cuda("cuEventRecord", held, stream.handle)()
     cuda("cuStreamWaitEvent", on, held, 0)()
-    for _ in range(replays):
+    for _ in range(900):
         cuda("cuGraphLaunch", executable, on)()
     cuda("cuGraphExecDestroy", executable)()
     assert has_graphs()
@@ -79,11 +80,11 @@ def replay_in_a_green_context():
     cuda("cuCtxSetCurrent", new_context("green"))()
     green = made_by("cuStreamCreate", 1)
     cuda("cuCtxSetCurrent", primary)()
-    replay_behind_a_hold(plain(), 10, on=green)
+    replay_behind_a_hold(plain(), on=green)
 
 
 if sys.argv[1] == "green":
     replay_in_a_green_context()
 else:
-    replay_behind_a_hold(globals()[sys.argv[1]](), 900)
+    replay_behind_a_hold(globals()[sys.argv[1]]())
 print("done")

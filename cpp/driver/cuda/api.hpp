@@ -86,6 +86,7 @@ namespace gpuheap {
 
 // Null where the driver lacks them.
 #define GPUHEAP_CUDA_OPTIONAL(X) \
+  X(cuCtxFromGreenCtx)           \
   X(cuCtxRecordEvent)            \
   X(cuCtxSetFlags)               \
   X(cuMemCreate)                 \

@@ -1,6 +1,5 @@
 #include "driver/cuda/graph_ties.hpp"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 #include <set>
@@ -20,15 +19,11 @@ struct TiedGraph {
   std::vector<Knot> knots;
   Ties untied;
   int copiers = 0;  // Several threads may copy one graph at once.
-
-  [[nodiscard]] bool is_gone() const {
-    return copiers == 0 &&
-           std::ranges::all_of(knots, [](auto& each) { return each.tie.expired(); });
-  }
 };
 
 std::mutex mutex;
 auto& graphs = *new std::map<CUgraph, TiedGraph>;
+auto& kept_for_good = *new std::set<Tie, std::owner_less<>>;
 
 Knot make_knot(CUgraph graph, const Tie& tie) {
   using Owned = std::shared_ptr<Tie>;
@@ -47,8 +42,9 @@ Knot make_knot(CUgraph graph, const Tie& tie) {
 void tie_to_graph(CUgraph graph, const Tie& tie) {
   const Knot knot = make_knot(graph, tie);
   const std::lock_guard guard(mutex);
-  std::erase_if(graphs, [](const auto& entry) { return entry.second.is_gone(); });
-  graphs[graph].knots.push_back(knot);
+  std::vector<Knot>& knots = graphs[graph].knots;
+  std::erase_if(knots, [](const Knot& each) { return each.tie.expired(); });
+  knots.push_back(knot);
 }
 
 void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept {
@@ -56,9 +52,8 @@ void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept {
 }
 
 void keep_for_good(const Ties& ties) noexcept {
-  static auto& kept = *new std::set<Tie, std::owner_less<>>;
   const std::lock_guard guard(mutex);
-  kept.insert(ties.begin(), ties.end());
+  kept_for_good.insert(ties.begin(), ties.end());
 }
 
 void forget_ties_of(CUgraph graph) {

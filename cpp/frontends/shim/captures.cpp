@@ -22,7 +22,6 @@ struct OpenCapture {
   Declarations declarations;
   CUcontext context;
   bool graph_is_followed;
-  CUgraph graph = nullptr;  // If it is followed.
 };
 
 // Each thread has a stream of its own under one handle.
@@ -38,16 +37,16 @@ void drop_graph(const Declarations& declarations) {
   for (const auto& declared : declarations) declared->drop_graph();
 }
 
-// Has the driver say when the last copy of the captured graph is gone.
-void follow_graph(StreamHandle stream, OpenCapture& capture) {
+// Has the driver say when the last copy of the captured graph is gone. The program may have `given`
+// a graph to capture into. Any other is new.
+void follow_graph(StreamHandle stream, Word given, const Declarations& declarations) {
   const Unwatched own_calls;
   CUstreamCaptureStatus status{};
-  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, nullptr, &capture.graph, nullptr,
+  CUgraph graph = nullptr;
+  GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, native(stream), &status, nullptr, &graph, nullptr,
                nullptr);
-  forget_ties_of(capture.graph);
-  tie_to_graph(capture.graph, Tie(nullptr, [declarations = capture.declarations](void*) {
-                 drop_graph(declarations);
-               }));
+  if (address_of(graph) != given) forget_ties_of(graph);
+  tie_to_graph(graph, Tie(nullptr, [declarations](void*) { drop_graph(declarations); }));
 }
 
 void finish(const OpenCapture& capture) {
@@ -98,7 +97,8 @@ CUresult begin_capture(const Original& original, CUstream stream, Word a, Word b
     return result;
   }
   // If this fails, the graph counts as alive for good.
-  if (capture.graph_is_followed) ignoring_errors([&] { follow_graph(handle, capture); });
+  if (capture.graph_is_followed)
+    ignoring_errors([&] { follow_graph(handle, a, capture.declarations); });
   if (const auto abandoned = take_capture(handle)) finish(abandoned.mapped());
   const std::lock_guard guard(mutex);
   open_captures.emplace(origin_of(handle), std::move(capture));
@@ -111,7 +111,6 @@ CUresult end_capture(const Original& original, CUstream stream, CUgraph* graph) 
   const CUresult result = original(stream, graph);
   if (!capture) return result;
   if (result == CUDA_SUCCESS || !is_capturing(handle)) {
-    if (result != CUDA_SUCCESS) forget_ties_of(capture.mapped().graph);  // CUDA has destroyed it.
     finish(capture.mapped());
   } else {
     const std::lock_guard guard(mutex);

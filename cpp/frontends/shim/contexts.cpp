@@ -77,7 +77,6 @@ bool free_allocations_of(CUcontext context) {
   }
   any = unmap_opened_blocks_of(context) || any;
   forget_captures_of(context);
-  forget_executables_of(context);
   forget_pinned_memory_of(context);
   return any;
 }
@@ -209,6 +208,7 @@ CUresult release_primary(const Original& original, CUdevice device) {
   }
   const CUresult result = original(device);
   if (is_active(device)) return result;
+  forget_executables_of(primary);
   if (is_heaps) context_has_ended(gpu);
   // To give back the blocks that were never freed, the heap has a context once more.
   if (free_allocations_of(primary)) end_heaps_context(gpu, [] { return CUDA_SUCCESS; });
@@ -220,6 +220,7 @@ CUresult reset_primary(const Original& original, CUdevice device) {
   CUcontext primary = active_primary(device);
   if (primary == nullptr) return original(device);
   const ContextEnd end(device);
+  const Ties until_it_has_ended = forget_executables_of(primary);
   Gpu& gpu = Gpu::of(device);
   if (gpu.driver.contexts().is_primary(primary)) {
     return end_heaps_context(gpu, [&] { return original(device); });
@@ -243,11 +244,19 @@ CUresult destroy_context(const Original& original, CUcontext context) {
   const std::lock_guard guard(context_calls(gpu->driver.device()));
   if (context == active_primary(gpu->driver.contexts().device())) return original(context);
   const ContextEnd end(gpu->driver.device());
+  const Ties until_it_has_ended = forget_executables_of(context);
   if (gpu->driver.contexts().is_primary(context)) {
     return end_heaps_context(*gpu, [&] { return original(context); });
   }
   free_allocations_of(context);
   return original(context);
+}
+
+CUresult destroy_green_context(const Original& original, CUgreenCtx green) {
+  CUcontext context = nullptr;
+  if (cuda().cuCtxFromGreenCtx(&context, green) != CUDA_SUCCESS) return original(green);
+  const Ties until_it_has_ended = forget_executables_of(context);
+  return original(green);
 }
 
 CUresult attach_context(const Original& original, CUcontext* context, unsigned flags) {

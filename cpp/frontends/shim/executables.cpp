@@ -26,20 +26,26 @@ class Executable {
     return result;
   }
 
-  // True once no launch can run any more, which includes a context that is lost. Call it until
-  // then.
+  // True once no launch can run any more, which includes a context that is lost.
   bool finish() {
     if (event_ == nullptr) return true;
     bool is_running = false;
     ignoring_errors([&] {
-      const CudaScope scope(context_);
+      const CudaScope scope(event_context_);
       is_running = cuda().cuEventQuery(event_) == CUDA_ERROR_NOT_READY;
-      if (!is_running) cuda().cuEventDestroy(event_);
+      if (!is_running) cuda().cuEventDestroy(std::exchange(event_, nullptr));
     });
     return !is_running;
   }
 
-  [[nodiscard]] CUcontext context() const { return context_; }
+  // Returns whether the executable ends with the context. If so, its ties join `ties`.
+  bool lose_context(CUcontext ending, bool is_destroyed, Ties& ties) {
+    const bool ran_there = event_context_ == ending;
+    if (ran_there) event_ = nullptr;
+    const bool ends = is_destroyed ? ran_there : made_in_ == ending && event_ == nullptr;
+    if (ends) ties.insert(ties.end(), ties_.begin(), ties_.end());
+    return ends;
+  }
 
  private:
   void follow_launch(CUstream stream) {
@@ -48,18 +54,18 @@ class Executable {
     CUgraph parent = nullptr;
     GPUHEAP_CUDA(cuStreamGetCaptureInfo_v2, stream, &status, nullptr, &parent, nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return tie_all_to_graph(parent, ties_);
-    if (event_ == nullptr && context_ != nullptr) {
-      const CudaScope scope(context_);
-      GPUHEAP_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
-    }
     if (event_ != nullptr && cuda().cuEventRecord(event_, stream) == CUDA_SUCCESS) return;
-    // The stream is of another context than the one in which the executable was made.
-    const auto let_go = [](void* ties) { delete static_cast<Ties*>(ties); };
-    GPUHEAP_CUDA(cuLaunchHostFunc, stream, let_go, new Ties(ties_));
+    // An event must be of its stream's context.
+    if (event_ != nullptr) cuda().cuEventDestroy(std::exchange(event_, nullptr));
+    GPUHEAP_CUDA(cuStreamGetCtx, stream, &event_context_);
+    const CudaScope scope(event_context_);
+    GPUHEAP_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
+    GPUHEAP_CUDA(cuEventRecord, event_, stream);
   }
 
   Ties ties_;
-  CUcontext context_ = current_context();
+  CUcontext made_in_ = current_context();
+  CUcontext event_context_ = nullptr;
   CUevent event_ = nullptr;
   std::mutex launching_;
 };
@@ -103,10 +109,16 @@ CUresult launch_with_ties(CUgraphExec executable, StreamHandle stream,
   return tied != nullptr ? tied->launch(stream, launch) : launch();
 }
 
-void forget_executables_of(CUcontext ended) {
+Ties forget_executables_of(CUcontext ending) {
   const std::lock_guard guard(mutex);
-  std::erase_if(executables, [&](const auto& entry) { return entry.second->context() == ended; });
-  std::erase_if(finishing, [&](const auto& each) { return each->context() == ended; });
+  Ties ties;
+  std::erase_if(executables, [&](const auto& entry) {
+    return entry.second->lose_context(ending, /*is_destroyed=*/false, ties);
+  });
+  std::erase_if(finishing, [&](const auto& each) {
+    return each->lose_context(ending, /*is_destroyed=*/true, ties);
+  });
+  return ties;
 }
 
 }  // namespace gpuheap::shim

@@ -17,6 +17,7 @@ void set_ties_of(CUgraphExec executable, const Ties& ties) noexcept;
 CUresult launch_with_ties(CUgraphExec executable, StreamHandle stream,
                           const std::function<CUresult()>& launch);
 
-void forget_executables_of(CUcontext ended);
+// Returns the ties of those that end with the context. Their launches may run until it has ended.
+Ties forget_executables_of(CUcontext ending);
 
 }  // namespace gpuheap::shim

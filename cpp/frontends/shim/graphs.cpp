@@ -1,4 +1,6 @@
-// Calls that copy a graph. Its ties go to each copy by gpuheap's hand: see executables.hpp.
+// Calls that make, copy and destroy graphs. Ties go to a copy by gpuheap's hand: see
+// executables.hpp. A child graph is left to CUDA, since it can be copied or removed through its
+// parent in many ways.
 
 #include "base/gate.hpp"
 #include "base/threads.hpp"
@@ -38,11 +40,9 @@ CUresult clone_graph(const Original& original, CUgraph* clone, CUgraph graph) {
   return result;
 }
 
-CUresult add_child_graph(const Original& original, Word node, CUgraph parent, Word dependencies,
-                         Word count, CUgraph child) {
-  const Untied untied(child);
-  const CUresult result = original(node, parent, dependencies, count, child);
-  if (result == CUDA_SUCCESS) tie_all_to_graph(parent, untied.ties());
+CUresult create_graph(const Original& original, CUgraph* graph, Word flags) {
+  const CUresult result = original(graph, flags);
+  if (result == CUDA_SUCCESS) forget_ties_of(*graph);
   return result;
 }
 

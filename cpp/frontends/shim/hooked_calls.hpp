@@ -118,6 +118,7 @@
   X(cuGraphExecUpdate_v2, update_graph)                            \
   X(cuCtxDestroy_v2, destroy_context)                              \
   X(cuCtxDestroy, destroy_context)                                 \
+  X(cuGreenCtxDestroy, destroy_green_context)                      \
                                                                    \
   X(cuGraphInstantiate, instantiate_graph)                         \
   X(cuGraphInstantiate_v2, instantiate_graph)                      \
@@ -125,7 +126,7 @@
   X(cuGraphInstantiateWithParams, instantiate_graph)               \
   X(cuGraphInstantiateWithParams_ptsz, instantiate_graph)          \
   X(cuGraphClone, clone_graph)                                     \
-  X(cuGraphAddChildGraphNode, add_child_graph)                     \
+  X(cuGraphCreate, create_graph)                                   \
   X(cuGraphDestroy, destroy_graph)                                 \
   X(cuGraphExecDestroy, destroy_executable)                        \
   GPUHEAP_ORDERED(X, cuGraphLaunch, launch_graph)                  \

@@ -143,7 +143,7 @@ CUresult set_node(const Original&, Word, Word, Word, Word, Word, Word);
 CUresult instantiate_graph(const Original&, CUgraphExec*, CUgraph, Word, Word, Word);
 CUresult update_graph(const Original&, CUgraphExec, CUgraph, Word, Word);
 CUresult clone_graph(const Original&, CUgraph*, CUgraph);
-CUresult add_child_graph(const Original&, Word, CUgraph, Word, Word, CUgraph);
+CUresult create_graph(const Original&, CUgraph*, Word);
 CUresult destroy_graph(const Original&, CUgraph);
 CUresult destroy_executable(const Original&, CUgraphExec);
 
@@ -153,6 +153,7 @@ CUresult release_primary(const Original&, CUdevice);
 CUresult reset_primary(const Original&, CUdevice);
 CUresult create_context(const Original&, Word, Word, Word, Word, Word);
 CUresult destroy_context(const Original&, CUcontext);
+CUresult destroy_green_context(const Original&, CUgreenCtx);
 CUresult attach_context(const Original&, CUcontext*, unsigned);
 CUresult detach_context(const Original&, CUcontext);
 CUresult enable_peer_access(const Original&, CUcontext, unsigned);

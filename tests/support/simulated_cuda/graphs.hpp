@@ -78,18 +78,13 @@ inline void answer(const cuGraphReleaseUserObject_params& p) {
   require(std::erase_if(graph_of(p.graph).user_objects, is_it) == 1);
 }
 
-inline void answer(const cuGraphCreate_params& p) {
-  *p.phGraph = reinterpret_cast<CUgraph>(new Graph);
-}
-
 inline void answer(const cuGraphClone_params& p) {
   *p.phGraphClone = reinterpret_cast<CUgraph>(new Graph(graph_of(p.originalGraph)));
 }
 
-inline void answer(const cuGraphAddChildGraphNode_params& p) {
-  Graph &parent = graph_of(p.hGraph), &child = graph_of(p.childGraph);
-  std::ranges::copy(child.tasks, std::back_inserter(parent.tasks));
-  std::ranges::copy(child.user_objects, std::back_inserter(parent.user_objects));
+inline void answer(const cuStreamBeginCaptureToGraph_params& p) {
+  answer(cuStreamBeginCapture_v2_params{p.hStream, p.mode});
+  delete std::exchange(stream_of(p.hStream).capture->graph, &graph_of(p.hGraph));
 }
 
 inline void answer(const cuGraphInstantiateWithFlags_params& p) {
