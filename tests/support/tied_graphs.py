@@ -1,4 +1,4 @@
-"""Programs that copy a captured graph in each of CUDA's ways, and replay it behind a held stream."""
+"""Programs that copy a captured graph in several ways, and replay it behind a held stream."""
 
 import ctypes
 import sys
