@@ -72,7 +72,8 @@ def test_launches_fit_behind_a_polling_kernel_on_each_driver(checked_cuda, optio
 def test_replays_that_each_take_many_sweeps_fit_behind_a_hold(checked_cuda):
     program = """
     blocks = [heap.alloc(256, stream=stream) for _ in range(2000)]
-    large = graph_of(*[kernels.write(block.ptr, 0, 256, stream) for block in blocks])
+    groups = [[block.ptr for block in blocks[at : at + 15]] for at in range(0, 2000, 15)]
+    large = graph_of(*[kernels.mark_used(group, [], stream) for group in groups])
     kernels.poll(go, stream)()
     for _ in range(40):
         replay(large)()
