@@ -155,7 +155,14 @@ def test_nvml_is_started_once_and_asked_again_only_when_the_use_changes(monkeypa
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     started_nvml.cache_clear()
     try:
-        others = [shortage._used_by_other_processes("card", used) for used in (5, 5, 6)]
+        shares = [shortage._ours_and_others("card", used) for used in (5, 5, 6)]
     finally:
         started_nvml.cache_clear()
-    assert (others, starts, len(queries)) == ([0, 0, 0], [True], 2)
+    assert (shares, starts, len(queries)) == ([(5, 0)] * 3, [True], 2)
+
+
+@pytest.mark.parametrize(("others", "expected"), [(0, [50, 0]), (30, [20, 30]), (70, [10, 40])])
+def test_others_that_grow_meanwhile_do_not_hide_this_process(monkeypatch, others, expected):
+    monkeypatch.setattr(shortage, "_ours_and_others", lambda *_: (30, others))
+    heap = SimpleNamespace(driver="cuda", bus_id="card", total_bytes=100, held_bytes=20)
+    assert list(shortage._shares_outside(heap, 30, in_this_process=True).values()) == expected

@@ -120,6 +120,7 @@ def test_trim_waits_for_work_on_a_freed_stitched_block(device, heap):
     assert heap.stats().held_bytes == 8 * MiB
 
 
+@pytest.mark.whole_gpu  # Beside other processes, its 39,000 mappings can outlast the latch.
 def test_view_is_not_evicted_under_queued_work(device, heap):
     busy, idle = heap.stream(), heap.stream()
     blocks = [heap.alloc(2 * MiB, stream=busy) for _ in range(4)]

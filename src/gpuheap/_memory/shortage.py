@@ -177,15 +177,20 @@ def _shares_outside(heap: Portrait, free: int, in_this_process: bool) -> dict[st
     outside = used - heap.held_bytes
     if heap.driver != "cuda":
         return {_REST: outside}
-    others = _used_by_other_processes(heap.bus_id, used) if in_this_process else None
-    if others is None:
+    used_by = _ours_and_others(heap.bus_id, used) if in_this_process else None
+    if used_by is None:
         return {_BOTH: outside}
-    others = min(others, outside)
+    # The others may have grown since `free` was read, which must not hide this process's share.
+    ours, others = used_by
+    others = min(others, max(outside - max(ours - heap.held_bytes, 0), 0))
     return {_REST: outside - others, _OTHERS: others}
 
 
 @functools.lru_cache(maxsize=1)
-def _used_by_other_processes(bus_id: str, _used_by_all: int) -> int | None:
+def _ours_and_others(bus_id: str, _used_by_all: int) -> tuple[int, int] | None:
     """Errors in a row ask only once, as long as the use of the device stays the same."""
     used = nvml.use_by_process(bus_id, {os.getpid()})
-    return None if used is None else sum(used.values()) - used[os.getpid()]
+    if used is None:
+        return None
+    ours = used[os.getpid()]
+    return ours, sum(used.values()) - ours
