@@ -86,7 +86,7 @@ def test_replays_that_each_take_many_sweeps_fit_behind_a_hold(checked_cuda):
 
 def test_waits_for_many_streams_behind_one_hold_do_not_outlast_it(simulator):
     program = """
-    followers = [heap.stream() for _ in range(18)]
+    followers = [heap.stream() for _ in range(30)]
     kernels.poll(go, stream)()
     for index, follower in enumerate(followers):
         follower.wait(stream)

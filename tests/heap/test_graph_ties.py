@@ -17,11 +17,20 @@ INSTALL = """if True:
 LAUNCHERS = {"install": ["-c", INSTALL], "run": ["-m", "gpuheap", "run"]}
 
 
+def assert_ends_well(launcher, way, driver):
+    command = [sys.executable, *launcher, TESTS / "support" / "tied_graphs.py", way]
+    done = subprocess.run(
+        command, env=environment(**driver), capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "done\n", done.stderr
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
 @pytest.mark.parametrize("way", [*WAYS, "green"])
 def test_graph_lives_until_its_queued_replays_are_done(checked_cuda, launcher, way):
-    command = [sys.executable, *launcher, TESTS / "support" / "tied_graphs.py", way]
-    done = subprocess.run(
-        command, env=environment(**checked_cuda), capture_output=True, text=True, timeout=120
-    )
-    assert done.stdout == "done\n", done.stderr
+    assert_ends_well(launcher, way, checked_cuda)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+def test_graph_lives_until_the_context_of_its_replay_has_ended(simulator, launcher):
+    assert_ends_well(launcher, "context ends", simulator)

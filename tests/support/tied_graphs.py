@@ -5,6 +5,7 @@ import sys
 
 from gpuheap import _core
 from support.cuda_calls import capture, cuda, made_by, new_context
+from support.devices import in_thread
 from support.planted_pinned import flag, heap, kernels, stream, values, wait_for_all
 from support.processes import eventually
 
@@ -83,8 +84,28 @@ def replay_in_a_green_context():
     replay_behind_a_hold(plain(), on=green)
 
 
+def end_a_context_under_a_replay():
+    """For the simulator, which tells when the context's end has begun to wait."""
+    executable, primary = plain(), made_by("cuCtxGetCurrent")
+    ending = new_context("separate")
+    cuda("cuCtxSetCurrent", ending)()
+    its_stream = made_by("cuStreamCreate", 1)
+    kernels.poll(flag, its_stream)()
+    cuda("cuGraphLaunch", executable, its_stream)()
+    cuda("cuGraphExecDestroy", executable)()
+    cuda("cuCtxSetCurrent", primary)()
+    ended = in_thread(cuda("cuCtxDestroy_v2", ending))
+    cuda("simulatedWaitForWaiter")()
+    assert has_graphs()
+    ctypes.memset(flag, 1, 4)
+    ended.result()
+    eventually(lambda: not has_graphs())
+
+
 if sys.argv[1] == "green":
     replay_in_a_green_context()
+elif sys.argv[1] == "context ends":
+    end_a_context_under_a_replay()
 else:
     replay_behind_a_hold(globals()[sys.argv[1]]())
 print("done")

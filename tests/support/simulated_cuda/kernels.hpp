@@ -84,8 +84,9 @@ inline void read_first_pair(const Lists& lists, Shape) {
 
 inline void poll_flag(const CUdeviceptr& address, Shape) {
   const std::atomic_ref flag(*reinterpret_cast<int*>(touch(address, sizeof(int))));
-  for (int naps = 0; flag.load() == 0; ++naps) {
-    if (naps == 30000) throw CUDA_ERROR_LAUNCH_FAILED;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  while (flag.load() == 0) {
+    if (std::chrono::steady_clock::now() > deadline) throw CUDA_ERROR_LAUNCH_FAILED;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
