@@ -8,6 +8,19 @@ import pytest
 from support.processes import TESTS, environment
 
 WAYS = ["plain", "with_a_temporary", "second_of_one_graph", "cloned", "captured_twice", "updated"]
+NESTED_WAYS = [
+    "child",
+    "grandchild",
+    "added_to_an_embedded_graph",
+    "in_a_clone",
+    "copied_out_of_a_copy",
+    "described",
+    "moved",
+    "in_place_of_a_child",
+    "conditional_body",
+    "child_of_an_executable",
+    "described_for_an_executable",
+]
 INSTALL = """if True:
     import gpuheap, runpy, sys
     gpuheap.install()
@@ -17,8 +30,8 @@ INSTALL = """if True:
 LAUNCHERS = {"install": ["-c", INSTALL], "run": ["-m", "gpuheap", "run"]}
 
 
-def assert_ends_well(launcher, way, driver):
-    command = [sys.executable, *launcher, TESTS / "support" / "tied_graphs.py", way]
+def assert_ends_well(launcher, way, driver, program="tied_graphs.py"):
+    command = [sys.executable, *launcher, TESTS / "support" / program, way]
     done = subprocess.run(
         command, env=environment(**driver), capture_output=True, text=True, timeout=120
     )
@@ -29,6 +42,16 @@ def assert_ends_well(launcher, way, driver):
 @pytest.mark.parametrize("way", [*WAYS, "green"])
 def test_graph_lives_until_its_queued_replays_are_done(checked_cuda, launcher, way):
     assert_ends_well(launcher, way, checked_cuda)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+@pytest.mark.parametrize("way", NESTED_WAYS)
+def test_nested_graph_lives_until_its_queued_replays_are_done(checked_cuda, launcher, way):
+    assert_ends_well(launcher, way, checked_cuda, "nested_graphs.py")
+
+
+def test_graph_lives_until_replays_that_no_hook_heard_are_done(checked_cuda):
+    assert_ends_well([], "unheard", checked_cuda)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)

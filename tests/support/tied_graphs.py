@@ -3,24 +3,16 @@
 import ctypes
 import sys
 
-from gpuheap import _core
-from support.cuda_calls import capture, cuda, made_by, new_context
+import gpuheap
+from support.cuda_calls import capture, cuda, made_by, new_context, succeed
 from support.devices import in_thread
-from support.planted_pinned import flag, heap, kernels, stream, values, wait_for_all
+from support.held_replays import has_graphs, instantiate, replay_behind_a_hold, write
+from support.planted_pinned import flag, heap, kernels, stream
 from support.processes import eventually
-
-has_graphs = _core.open_driver("cuda", 0).has_graphs
-write = kernels.write(values.ptr, 0, 8, stream)
 
 
 def captured(*work):
     return capture(stream.handle, write, *work)
-
-
-def instantiate(graph):
-    executable = made_by("cuGraphInstantiateWithFlags", graph, 0)
-    cuda("cuGraphDestroy", graph)()
-    return executable
 
 
 def plain():
@@ -59,21 +51,16 @@ def updated():
     return executable
 
 
-def replay_behind_a_hold(executable, on=stream.handle):
-    held = made_by("cuEventCreate", 2)
-    cuda("cuGraphLaunch", executable, on)()  # The first launch may load the kernel.
-    cuda("cuStreamSynchronize", on)()
-    assert has_graphs()
-    kernels.poll(flag, stream)()
-    cuda("cuEventRecord", held, stream.handle)()
-    cuda("cuStreamWaitEvent", on, held, 0)()
-    for _ in range(900):
-        cuda("cuGraphLaunch", executable, on)()
-    cuda("cuGraphExecDestroy", executable)()
-    assert has_graphs()
-    ctypes.memset(flag, 1, 4)
-    wait_for_all()
-    eventually(lambda: not has_graphs())
+def replay_unheard():
+    """As native code would, which kept the function's address from before a late install()."""
+    inverted = ~ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value
+    gpuheap.install()
+    launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)(~inverted)
+    assert (
+        ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value != ~inverted
+    )
+    executable = plain()
+    replay_behind_a_hold(executable, launch=lambda: succeed(launch(executable, stream.handle), ""))
 
 
 def replay_in_a_green_context():
@@ -104,6 +91,8 @@ def end_a_context_under_a_replay():
 
 if sys.argv[1] == "green":
     replay_in_a_green_context()
+elif sys.argv[1] == "unheard":
+    replay_unheard()
 elif sys.argv[1] == "context ends":
     end_a_context_under_a_replay()
 else:

@@ -39,8 +39,13 @@ namespace gpuheap {
   X(cuEventSynchronize)                \
   X(cuGetErrorName)                    \
   X(cuGetErrorString)                  \
+  X(cuGraphChildGraphNodeGetGraph)     \
+  X(cuGraphExecGetFlags)               \
+  X(cuGraphGetNodes)                   \
+  X(cuGraphNodeGetType)                \
   X(cuGraphReleaseUserObject)          \
   X(cuGraphRetainUserObject)           \
+  X(cuGraphUpload)                     \
   X(cuInit)                            \
   X(cuLaunchHostFunc)                  \
   X(cuLaunchKernel)                    \

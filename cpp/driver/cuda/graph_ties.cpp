@@ -1,8 +1,8 @@
 #include "driver/cuda/graph_ties.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "base/error.hpp"
 #include "driver/cuda/api.hpp"
@@ -15,6 +15,8 @@ struct Knot {
   std::weak_ptr<Tie> tie;  // It expires with the user object.
 };
 
+bool has_expired(const Knot& knot) { return knot.tie.expired(); }
+
 struct TiedGraph {
   std::vector<Knot> knots;
   Ties untied;
@@ -22,8 +24,8 @@ struct TiedGraph {
 };
 
 std::mutex mutex;
-auto& graphs = *new std::map<CUgraph, TiedGraph>;
-auto& kept_for_good = *new std::set<Tie, std::owner_less<>>;
+auto& tied_graphs = *new std::map<CUgraph, TiedGraph>;
+auto& kept_for_good = *new Ties;
 
 Knot make_knot(CUgraph graph, const Tie& tie) {
   using Owned = std::shared_ptr<Tie>;
@@ -37,18 +39,40 @@ Knot make_knot(CUgraph graph, const Tie& tie) {
   return knot;
 }
 
+// No call tells when a graph inside another one goes.
+void forget_dead_graphs_now_and_then() {
+  static std::size_t due_at = 0;
+  if (tied_graphs.size() < due_at) return;
+  std::erase_if(tied_graphs, [](const auto& entry) {
+    return entry.second.copiers == 0 && std::ranges::all_of(entry.second.knots, has_expired);
+  });
+  due_at = 2 * (tied_graphs.size() + 1);
+}
+
+void untie(CUgraph graph, TiedGraph& tied) {
+  for (const Knot& knot : std::exchange(tied.knots, {})) {
+    const std::shared_ptr<Tie> tie = knot.tie.lock();
+    if (tie != nullptr && cuda().cuGraphReleaseUserObject(graph, knot.object, 1) == CUDA_SUCCESS) {
+      tied.untied.insert(*tie);
+    }
+  }
+}
+
 }  // namespace
 
 void tie_to_graph(CUgraph graph, const Tie& tie) {
   const Knot knot = make_knot(graph, tie);
   const std::lock_guard guard(mutex);
-  std::vector<Knot>& knots = graphs[graph].knots;
-  std::erase_if(knots, [](const Knot& each) { return each.tie.expired(); });
+  forget_dead_graphs_now_and_then();
+  std::vector<Knot>& knots = tied_graphs[graph].knots;
+  std::erase_if(knots, has_expired);
   knots.push_back(knot);
 }
 
-void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept {
-  for (const Tie& tie : ties) ignoring_errors([&] { tie_to_graph(graph, tie); });
+void tie_all_to_each(const Graphs& graphs, const Ties& ties) noexcept {
+  if (ties.empty()) return;
+  const Tie all = ties.size() == 1 ? *ties.begin() : std::make_shared<Ties>(ties);
+  for (CUgraph graph : graphs) ignoring_errors([&] { tie_to_graph(graph, all); });
 }
 
 void keep_for_good(const Ties& ties) noexcept {
@@ -58,33 +82,30 @@ void keep_for_good(const Ties& ties) noexcept {
 
 void forget_ties_of(CUgraph graph) {
   const std::lock_guard guard(mutex);
-  graphs.erase(graph);
+  tied_graphs.erase(graph);
 }
 
-Untied::Untied(CUgraph graph) : graph_(graph) {
+Untied::Untied(Graphs graphs) : graphs_(std::move(graphs)) {
   const Unwatched own_calls;
   const std::lock_guard guard(mutex);
-  TiedGraph& tied = graphs[graph];
-  if (tied.copiers++ == 0) {
-    for (const Knot& knot : std::exchange(tied.knots, {})) {
-      const std::shared_ptr<Tie> tie = knot.tie.lock();
-      if (tie != nullptr &&
-          cuda().cuGraphReleaseUserObject(graph, knot.object, 1) == CUDA_SUCCESS) {
-        tied.untied.push_back(*tie);
-      }
-    }
+  for (CUgraph graph : graphs_) {
+    TiedGraph& tied = tied_graphs[graph];
+    if (tied.copiers++ == 0) untie(graph, tied);
+    ties_.insert(tied.untied.begin(), tied.untied.end());
   }
-  ties_ = tied.untied;
 }
 
 Untied::~Untied() {
   const std::lock_guard guard(mutex);
-  const auto found = graphs.find(graph_);
-  if (found == graphs.end() || --found->second.copiers > 0) return;
-  for (const Tie& tie : std::exchange(found->second.untied, {})) {
-    ignoring_errors([&] { found->second.knots.push_back(make_knot(graph_, tie)); });
+  for (CUgraph graph : graphs_) {
+    const auto found = tied_graphs.find(graph);
+    const bool was_forgotten = found == tied_graphs.end() || found->second.copiers == 0;
+    if (was_forgotten || --found->second.copiers > 0) continue;
+    for (const Tie& tie : std::exchange(found->second.untied, {})) {
+      ignoring_errors([&] { found->second.knots.push_back(make_knot(graph, tie)); });
+    }
+    if (found->second.knots.empty()) tied_graphs.erase(found);
   }
-  if (found->second.knots.empty()) graphs.erase(found);
 }
 
 }  // namespace gpuheap

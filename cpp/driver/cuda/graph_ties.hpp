@@ -5,27 +5,30 @@
 #include <cuda.h>
 
 #include <memory>
+#include <set>
 #include <vector>
 
 namespace gpuheap {
 
 // It may end on a thread of the driver's, where no CUDA call is allowed.
 using Tie = std::shared_ptr<void>;
-using Ties = std::vector<Tie>;
+using Ties = std::set<Tie, std::owner_less<>>;
+using Graphs = std::vector<CUgraph>;
 
 void tie_to_graph(CUgraph graph, const Tie& tie);
 // These two never throw. A tie that CUDA refuses is kept for good.
-void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept;
+void tie_all_to_each(const Graphs& graphs, const Ties& ties) noexcept;
 void keep_for_good(const Ties& ties) noexcept;
 
 // The handle may come to mean another graph. What is tied stays so, but `Untied` cannot take it.
+// That matters, since CUDA lets any graph release a user object, whether it holds it or not.
 void forget_ties_of(CUgraph graph);
 
-// Takes the ties off a graph while it lasts. A copy that is made meanwhile gets none from CUDA, so
-// the caller must keep them for that copy.
+// Takes the ties off some graphs while it lasts. A copy that is made meanwhile gets none from CUDA,
+// so the caller must keep them for that copy.
 class Untied {
  public:
-  explicit Untied(CUgraph graph);
+  explicit Untied(Graphs graphs);
   Untied(const Untied&) = delete;
   Untied& operator=(const Untied&) = delete;
   ~Untied();
@@ -33,7 +36,7 @@ class Untied {
   [[nodiscard]] const Ties& ties() const { return ties_; }
 
  private:
-  CUgraph graph_;
+  Graphs graphs_;
   Ties ties_;
 };
 

@@ -72,9 +72,5 @@ inline constexpr auto update_copy_node = set_checked_node<CUDA_MEMCPY3D, 2>;
 inline constexpr auto add_fill_node = set_checked_node<CUDA_MEMSET_NODE_PARAMS, 4>;
 inline constexpr auto change_fill_node = set_checked_node<CUDA_MEMSET_NODE_PARAMS, 1>;
 inline constexpr auto update_fill_node = set_checked_node<CUDA_MEMSET_NODE_PARAMS, 2>;
-inline constexpr auto add_any_node = set_checked_node<CUgraphNodeParams, 4>;
-inline constexpr auto add_any_node_v2 = set_checked_node<CUgraphNodeParams, 5>;
-inline constexpr auto change_any_node = set_checked_node<CUgraphNodeParams, 1>;
-inline constexpr auto update_any_node = set_checked_node<CUgraphNodeParams, 2>;
 
 }  // namespace gpuheap::shim

@@ -11,8 +11,14 @@
 
 namespace gpuheap::shim {
 
-// The ties that it had before last until its queued launches are done.
+void follow_executable(CUgraphExec executable, const Graphs& made_from, const Ties& ties) noexcept;
+
+// The ties that these three take away last until the launches that are queued by now are done.
 void set_ties_of(CUgraphExec executable, const Ties& ties) noexcept;
+void set_ties_of_node(CUgraphExec executable, CUgraphNode node, const Ties& ties) noexcept;
+void forget_executable(CUgraphExec executable) noexcept;
+
+bool is_followed(CUgraphExec executable);
 
 CUresult launch_with_ties(CUgraphExec executable, StreamHandle stream,
                           const std::function<CUresult()>& launch);

@@ -126,6 +126,8 @@
   X(cuGraphInstantiateWithParams, instantiate_graph)               \
   X(cuGraphInstantiateWithParams_ptsz, instantiate_graph)          \
   X(cuGraphClone, clone_graph)                                     \
+  X(cuGraphAddChildGraphNode, add_child) \
+  X(cuGraphExecChildGraphNodeSetParams, update_child) \
   X(cuGraphCreate, create_graph)                                   \
   X(cuGraphDestroy, destroy_graph)                                 \
   X(cuGraphExecDestroy, destroy_executable)                        \

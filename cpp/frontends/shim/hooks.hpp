@@ -143,6 +143,13 @@ CUresult set_node(const Original&, Word, Word, Word, Word, Word, Word);
 CUresult instantiate_graph(const Original&, CUgraphExec*, CUgraph, Word, Word, Word);
 CUresult update_graph(const Original&, CUgraphExec, CUgraph, Word, Word);
 CUresult clone_graph(const Original&, CUgraph*, CUgraph);
+CUresult add_child(const Original&, CUgraphNode*, CUgraph, Word, Word, CUgraph);
+CUresult update_child(const Original&, CUgraphExec, CUgraphNode, CUgraph);
+CUresult add_any_node(const Original&, CUgraphNode*, CUgraph, Word, Word, CUgraphNodeParams*);
+CUresult add_any_node_v2(const Original&, CUgraphNode*, CUgraph, Word, Word, Word,
+                         CUgraphNodeParams*);
+CUresult change_any_node(const Original&, CUgraphNode, CUgraphNodeParams*);
+CUresult update_any_node(const Original&, CUgraphExec, CUgraphNode, CUgraphNodeParams*);
 CUresult create_graph(const Original&, CUgraph*, Word);
 CUresult destroy_graph(const Original&, CUgraph);
 CUresult destroy_executable(const Original&, CUgraphExec);

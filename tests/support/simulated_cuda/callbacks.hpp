@@ -9,6 +9,7 @@
 #include "for_programs.hpp"
 #include "graphs.hpp"
 #include "kernels.hpp"
+#include "nested_graphs.hpp"
 
 namespace simulated {
 

@@ -75,7 +75,8 @@ inline void answer(const cuGraphRetainUserObject_params& p) {
 
 inline void answer(const cuGraphReleaseUserObject_params& p) {
   const auto is_it = [&](const auto& each) { return each.get() == p.object; };
-  require(std::erase_if(graph_of(p.graph).user_objects, is_it) == 1);
+  // CUDA would take the reference of whoever holds it, and crash later.
+  if (std::erase_if(graph_of(p.graph).user_objects, is_it) != 1) std::abort();
 }
 
 inline void answer(const cuGraphClone_params& p) {
@@ -92,8 +93,20 @@ inline void answer(const cuGraphInstantiateWithFlags_params& p) {
 }
 
 inline void answer(const cuGraphExecUpdate_v2_params& p) {
-  graph_of(p.hGraphExec) = graph_of(p.hGraph);
+  Graph& executable = graph_of(p.hGraphExec);
+  executable.last_launch = std::exchange(executable, Graph(graph_of(p.hGraph))).last_launch;
   *p.resultInfo = {CU_GRAPH_EXEC_UPDATE_SUCCESS};
+}
+
+inline bool has_user_objects(const Graph& graph) {
+  return !graph.user_objects.empty() || std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return has_user_objects(*node.inside);
+  });
+}
+
+inline void run_graph(const Graph& graph) {
+  for (const Task& task : graph.tasks) task();
+  for (const Node& node : graph.nodes) run_graph(*node.inside);
 }
 
 inline void answer(const cuGraphLaunch_params& p) {
@@ -101,18 +114,26 @@ inline void answer(const cuGraphLaunch_params& p) {
   require_room_to_launch();
   Stream& on = stream_of(stream);
   constexpr std::size_t kQueueLengthWithUserObjects = 28;  // As on an H100.
-  if (!graph_of(executable).user_objects.empty()) {
+  if (has_user_objects(graph_of(executable))) {
     progress.wait(mutex, [&] {
       return fault != CUDA_SUCCESS || on.tasks.size() < kQueueLengthWithUserObjects;
     });
   }
-  enqueue(on, [graph = graph_of(executable)] {
-    for (const Task& task : graph.tasks) task();
-  });
-  if (on.capture == nullptr) on.end_of_last_replay = on.done + on.tasks.size();
+  Point& last_launch = graph_of(executable).last_launch;
+  enqueue(on, [graph = graph_of(executable)] { run_graph(graph); }, last_launch);
+  if (on.capture != nullptr) return;
+  on.end_of_last_replay = on.done + on.tasks.size();
+  last_launch = {{&on, on.end_of_last_replay}};
 }
 
-// Graphs have no nodes here, so this is an edit that changes nothing.
+inline void answer(const cuGraphUpload_params& p) {
+  const auto& [executable, stream] = p;
+  enqueue(stream_of(stream), [] {}, graph_of(executable).last_launch);
+}
+
+inline void answer(const cuGraphExecGetFlags_params& p) { *p.flags = 0; }
+
+// Tasks have no nodes here, so this is an edit that changes nothing.
 inline void answer(const cuGraphNodeSetEnabled_params&) {}
 
 inline void answer(const cuGraphDestroy_params& p) { delete &graph_of(p.hGraph); }

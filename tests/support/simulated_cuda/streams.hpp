@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <thread>
@@ -15,13 +16,26 @@ namespace simulated {
 
 using Task = std::function<void()>;  // It runs without the lock.
 
+struct Stream;
+using Point = std::map<Stream*, std::uint64_t>;  // Passed when each has done so many tasks.
+
+struct Node;
 struct Graph {
   std::vector<Task> tasks;
   std::vector<std::shared_ptr<void>> user_objects;
+  std::list<Node> nodes;  // Only those that hold a graph. They run after the tasks.
+  Point last_launch;
 };
+struct Node {
+  Node(CUgraphNodeType type, Graph* inside) : type(type), inside(inside) {}
+  Node(const Node& other) : Node(other.type, new Graph(*other.inside)) {
+    original = other.original;
+  }
 
-struct Stream;
-using Point = std::map<Stream*, std::uint64_t>;  // Passed when each has done so many tasks.
+  CUgraphNodeType type;
+  std::unique_ptr<Graph> inside;
+  const Node* original = this;
+};
 
 struct Capture {
   cuuint64_t id;
