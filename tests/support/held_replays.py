@@ -17,7 +17,9 @@ def instantiate(graph):
     return executable
 
 
-def replay_behind_a_hold(executable, on=stream.handle, lives=has_graphs, launch=None):
+def replay_behind_a_hold(
+    executable, on=stream.handle, lives=has_graphs, launch=None, destroy_waits=False
+):
     held = made_by("cuEventCreate", 2)
     cuda("cuGraphLaunch", executable, on)()  # The first launch may load the kernel.
     cuda("cuStreamSynchronize", on)()
@@ -27,8 +29,11 @@ def replay_behind_a_hold(executable, on=stream.handle, lives=has_graphs, launch=
     cuda("cuStreamWaitEvent", on, held, 0)()
     for _ in range(900):
         (launch or cuda("cuGraphLaunch", executable, on))()
+    if destroy_waits:
+        assert lives()
+        ctypes.memset(flag, 1, 4)
     cuda("cuGraphExecDestroy", executable)()
-    assert lives()
+    assert destroy_waits or lives()
     ctypes.memset(flag, 1, 4)
     wait_for_all()
     eventually(lambda: not lives())

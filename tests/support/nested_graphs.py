@@ -124,6 +124,8 @@ def described_for_an_executable():
 
 
 executable = globals()[sys.argv[1]]()
-replay_behind_a_hold(executable, lives=watches[-1].graph_alive)
+# CUDA waits for the launches of a graph with a conditional node before it destroys it.
+destroy_waits = sys.argv[1] == "conditional_body"
+replay_behind_a_hold(executable, lives=watches[-1].graph_alive, destroy_waits=destroy_waits)
 eventually(lambda: not any(each.graph_alive() for each in watches))
 print("done")
