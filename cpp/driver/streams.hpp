@@ -76,6 +76,8 @@ class DeviceStreams {
 
   virtual CaptureId capture_id(StreamHandle stream) = 0;
   virtual std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) = 0;
+  // Once it has passed, no graph that was destroyed by now is alive. Null if none needs asking.
+  virtual std::unique_ptr<Fence> fence_destroyed_graphs() { return nullptr; }
 };
 
 }  // namespace gpuheap

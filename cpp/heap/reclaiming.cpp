@@ -50,8 +50,24 @@ bool retry_as_streams_pass(LockedHeap& heap, PoolId pool, bool needs_new_memory,
   }
 }
 
+std::unique_ptr<Fence> fence_destroyed_graphs(LockedHeap& heap) {
+  return HostFunction::running() ? nullptr
+                                 : heap.heap().driver().streams().fence_destroyed_graphs();
+}
+
+// A destroyed graph has its blocks until its last launch is done. In a capture no library waits.
+void wait_for_graphs(LockedHeap& heap, Fence& destroyed_graphs, Clock::time_point deadline) {
+  if (heap.heap().driver().captures().any_open()) deadline = Clock::now();
+  bool passed = false;
+  for (Backoff backoff;; heap.pause(backoff)) {
+    heap.unlocked([&] { passed = destroyed_graphs.passed(); });
+    if (passed || Clock::now() >= deadline) return;
+  }
+}
+
 // False if the deadline came first.
 bool wait_for_device(LockedHeap& heap, Clock::time_point deadline) {
+  if (const auto graphs = fence_destroyed_graphs(heap)) wait_for_graphs(heap, *graphs, deadline);
   const LockedHeap::Wait wait{heap.memory().timeline.now(), Reach::Device, deadline};
   return heap.wait_for_streams(wait, [] { return false; }) != Outcome::TimedOut;
 }
@@ -119,7 +135,12 @@ bool reclaim_until(LockedHeap& heap, const Request& request, bool needs_new_memo
   // A job that spills in every step cannot afford the other remedies each time.
   const bool is_routine =
       heap.memory().spill_state != nullptr && spill_hook().is_routine(heap.memory());
+  const auto destroyed_graphs = fence_destroyed_graphs(heap);
   if ((is_routine && spill()) || retry()) return true;
+  if (destroyed_graphs != nullptr && could_fit()) {
+    wait_for_graphs(heap, *destroyed_graphs, deadline);
+    if (retry()) return true;
+  }
   if (could_fit() && graph_blocks().count() > 0) {
     const Timeline::Target target = pool().target_of(request);
     const StreamCache* cache = pool().caches().find(*target.stream);

@@ -17,12 +17,14 @@ NESTED_WAYS = [
     "described",
     "moved",
     "in_place_of_a_child",
+    "in_place_of_a_clones_child",
     "conditional_body",
     "child_of_an_executable",
     "described_for_an_executable",
 ]
 INSTALL = """if True:
-    import gpuheap, runpy, sys
+    import ctypes, gpuheap, runpy, sys
+    ctypes.CDLL("libcuda.so.1")  # The hooks come late, as after the import of a library.
     gpuheap.install()
     del sys.argv[0]
     runpy.run_path(sys.argv[0])
@@ -39,7 +41,7 @@ def assert_ends_well(launcher, way, driver, program="tied_graphs.py"):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
-@pytest.mark.parametrize("way", [*WAYS, "green"])
+@pytest.mark.parametrize("way", [*WAYS, "green", "made_in_a_context_that_ends"])
 def test_graph_lives_until_its_queued_replays_are_done(checked_cuda, launcher, way):
     assert_ends_well(launcher, way, checked_cuda)
 
@@ -50,8 +52,14 @@ def test_nested_graph_lives_until_its_queued_replays_are_done(checked_cuda, laun
     assert_ends_well(launcher, way, checked_cuda, "nested_graphs.py")
 
 
-def test_graph_lives_until_replays_that_no_hook_heard_are_done(checked_cuda):
-    assert_ends_well([], "unheard", checked_cuda)
+@pytest.mark.parametrize("way", ["unheard", "older_than_the_hooks"])
+def test_graph_lives_until_its_replays_are_done_when_the_hooks_come_later(checked_cuda, way):
+    assert_ends_well([], way, checked_cuda)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+def test_request_waits_for_the_memory_of_a_destroyed_graph(checked_cuda, launcher):
+    assert_ends_well(launcher, "allocate", checked_cuda)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)

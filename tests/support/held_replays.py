@@ -7,8 +7,15 @@ from support.cuda_calls import cuda, made_by
 from support.planted_pinned import flag, kernels, stream, values, wait_for_all
 from support.processes import eventually
 
-has_graphs = _core.open_driver("cuda", 0).has_graphs
+driver = _core.open_driver("cuda", 0)
+has_graphs = driver.has_graphs
+watches = []
 write = kernels.write(values.ptr, 0, 8, stream)
+
+
+def watch():
+    """Follow the graph that is being captured."""
+    watches.append(driver.watch_capture(stream.handle))
 
 
 def instantiate(graph):

@@ -4,19 +4,12 @@ import ctypes
 import struct
 import sys
 
-from gpuheap import _core
 from support.cuda_calls import capture, cuda, made_by
-from support.held_replays import instantiate, replay_behind_a_hold, write
+from support.held_replays import instantiate, replay_behind_a_hold, watch, watches, write
 from support.planted_pinned import stream, wait_for_all
 from support.processes import eventually
 
 CHILD, CONDITIONAL = 4, 13
-driver = _core.open_driver("cuda", 0)
-watches = []
-
-
-def watch():
-    watches.append(driver.watch_capture(stream.handle))
 
 
 def captured():
@@ -39,6 +32,12 @@ def inside(node):
     graph = ctypes.c_uint64()
     cuda("cuGraphChildGraphNodeGetGraph", node, ctypes.byref(graph))()
     return graph.value
+
+
+def only_node_of(graph):
+    node = ctypes.c_uint64()
+    cuda("cuGraphGetNodes", graph, ctypes.byref(node), ctypes.byref(ctypes.c_size_t(1)))()
+    return node.value
 
 
 def child():
@@ -64,9 +63,7 @@ def in_a_clone():
 
 def copied_out_of_a_copy():
     parent, node = embed(embed(captured())[0])
-    inner, count = ctypes.c_uint64(), ctypes.c_size_t(1)
-    cuda("cuGraphGetNodes", inside(node), ctypes.byref(inner), ctypes.byref(count))()
-    clone = made_by("cuGraphClone", inside(inner.value))
+    clone = made_by("cuGraphClone", inside(only_node_of(inside(node))))
     cuda("cuGraphDestroy", parent)()
     return instantiate(clone)
 
@@ -89,6 +86,16 @@ def in_place_of_a_child():
     cuda("cuGraphDestroy", graph)()
     eventually(lambda: not watches[0].graph_alive())
     return instantiate(parent)
+
+
+def in_place_of_a_clones_child():
+    parent, _ = embed(captured())
+    clone, graph = made_by("cuGraphClone", parent), captured()
+    cuda("cuGraphDestroy", parent)()
+    cuda("cuGraphNodeSetParams", only_node_of(clone), describe(CHILD, graph))()
+    cuda("cuGraphDestroy", graph)()
+    eventually(lambda: not watches[0].graph_alive())
+    return instantiate(clone)
 
 
 def conditional_body():

@@ -2,12 +2,21 @@
 
 import ctypes
 import sys
+import threading
 
 import gpuheap
+from support import MiB
 from support.cuda_calls import capture, cuda, made_by, new_context, succeed
 from support.devices import in_thread
-from support.held_replays import has_graphs, instantiate, replay_behind_a_hold, write
-from support.planted_pinned import flag, heap, kernels, stream
+from support.held_replays import (
+    has_graphs,
+    instantiate,
+    replay_behind_a_hold,
+    watch,
+    watches,
+    write,
+)
+from support.planted_pinned import flag, heap, kernels, side, stream
 from support.processes import eventually
 
 
@@ -45,22 +54,71 @@ def captured_twice():
 
 
 def updated():
-    executable, graph = plain(), captured()
+    return update(plain())
+
+
+def made_in_a_context_that_ends():
+    graph, primary, ending = captured(), made_by("cuCtxGetCurrent"), new_context("separate")
+    cuda("cuCtxSetCurrent", ending)()
+    executable = instantiate(graph)
+    cuda("cuCtxSetCurrent", primary)()
+    cuda("cuCtxDestroy_v2", ending)()
+    return executable
+
+
+def update(executable):
+    graph = captured()
     cuda("cuGraphExecUpdate_v2", executable, graph, ctypes.create_string_buffer(24))()
     cuda("cuGraphDestroy", graph)()
     return executable
 
 
+def older_than_the_hooks():
+    executable = plain()
+    gpuheap.install()
+    return update(executable)
+
+
+def address_of_launch():
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value
+
+
 def replay_unheard():
     """As native code would, which kept the function's address from before a late install()."""
-    inverted = ~ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value
+    inverted = ~address_of_launch()
     gpuheap.install()
-    launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)(~inverted)
-    assert (
-        ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value != ~inverted
-    )
+    assert address_of_launch() != ~inverted
+    unheard = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)(~inverted)
     executable = plain()
-    replay_behind_a_hold(executable, launch=lambda: succeed(launch(executable, stream.handle), ""))
+
+    def launch():
+        succeed(unheard(executable, stream.handle), "cuGraphLaunch")
+
+    replay_behind_a_hold(executable, launch=launch)
+
+    executable = instantiate(captured(watch))
+    ctypes.memset(flag, 0, 4)
+    kernels.poll(flag, stream)()
+    launch()
+    update(executable)
+    assert watches[0].graph_alive()
+    ctypes.memset(flag, 1, 4)
+    cuda("cuGraphExecDestroy", executable)()
+    eventually(lambda: not has_graphs())
+
+
+def allocate_what_a_destroyed_graph_has():
+    small = gpuheap.Heap(limit=96 * MiB)
+    executable = instantiate(captured(lambda: small.alloc(64 * MiB, stream=stream).free()))
+    kernels.poll(flag, stream)()
+    cuda("cuGraphLaunch", executable, stream.handle)()
+    cuda("cuGraphExecDestroy", executable)()
+    # The other thread gets the GIL, and releases the stream, only once the request waits.
+    sys.setswitchinterval(1000)
+    asking = threading.Event()
+    in_thread(lambda: asking.wait() and ctypes.memset(flag, 1, 4))
+    asking.set()
+    small.alloc(64 * MiB, stream=side)
 
 
 def replay_in_a_green_context():
@@ -93,6 +151,8 @@ if sys.argv[1] == "green":
     replay_in_a_green_context()
 elif sys.argv[1] == "unheard":
     replay_unheard()
+elif sys.argv[1] == "allocate":
+    allocate_what_a_destroyed_graph_has()
 elif sys.argv[1] == "context ends":
     end_a_context_under_a_replay()
 else:

@@ -42,6 +42,7 @@ namespace gpuheap {
   X(cuGraphChildGraphNodeGetGraph)     \
   X(cuGraphExecGetFlags)               \
   X(cuGraphGetNodes)                   \
+  X(cuGraphNodeFindInClone)            \
   X(cuGraphNodeGetType)                \
   X(cuGraphReleaseUserObject)          \
   X(cuGraphRetainUserObject)           \

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <ranges>
 
 #include "base/error.hpp"
 #include "driver/cuda/api.hpp"
@@ -69,10 +70,8 @@ void tie_to_graph(CUgraph graph, const Tie& tie) {
   knots.push_back(knot);
 }
 
-void tie_all_to_each(const Graphs& graphs, const Ties& ties) noexcept {
-  if (ties.empty()) return;
-  const Tie all = ties.size() == 1 ? *ties.begin() : std::make_shared<Ties>(ties);
-  for (CUgraph graph : graphs) ignoring_errors([&] { tie_to_graph(graph, all); });
+void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept {
+  for (const Tie& tie : ties) ignoring_errors([&] { tie_to_graph(graph, tie); });
 }
 
 void keep_for_good(const Ties& ties) noexcept {
@@ -85,22 +84,27 @@ void forget_ties_of(CUgraph graph) {
   tied_graphs.erase(graph);
 }
 
-Untied::Untied(Graphs graphs) : graphs_(std::move(graphs)) {
+Untied::Untied(const Graphs& graphs) {
   const Unwatched own_calls;
   const std::lock_guard guard(mutex);
-  for (CUgraph graph : graphs_) {
+  for (CUgraph graph : graphs) {
     TiedGraph& tied = tied_graphs[graph];
     if (tied.copiers++ == 0) untie(graph, tied);
-    ties_.insert(tied.untied.begin(), tied.untied.end());
+    ties_[graph] = tied.untied;
   }
+}
+
+Ties Untied::all() const {
+  Ties all;
+  for (const auto& [graph, ties] : ties_) all.insert(ties.begin(), ties.end());
+  return all;
 }
 
 Untied::~Untied() {
   const std::lock_guard guard(mutex);
-  for (CUgraph graph : graphs_) {
+  for (CUgraph graph : std::views::keys(ties_)) {
     const auto found = tied_graphs.find(graph);
-    const bool was_forgotten = found == tied_graphs.end() || found->second.copiers == 0;
-    if (was_forgotten || --found->second.copiers > 0) continue;
+    if (found == tied_graphs.end() || --found->second.copiers > 0) continue;
     for (const Tie& tie : std::exchange(found->second.untied, {})) {
       ignoring_errors([&] { found->second.knots.push_back(make_knot(graph, tie)); });
     }

@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -17,7 +18,7 @@ using Graphs = std::vector<CUgraph>;
 
 void tie_to_graph(CUgraph graph, const Tie& tie);
 // These two never throw. A tie that CUDA refuses is kept for good.
-void tie_all_to_each(const Graphs& graphs, const Ties& ties) noexcept;
+void tie_all_to_graph(CUgraph graph, const Ties& ties) noexcept;
 void keep_for_good(const Ties& ties) noexcept;
 
 // The handle may come to mean another graph. What is tied stays so, but `Untied` cannot take it.
@@ -28,16 +29,16 @@ void forget_ties_of(CUgraph graph);
 // so the caller must keep them for that copy.
 class Untied {
  public:
-  explicit Untied(Graphs graphs);
+  explicit Untied(const Graphs& graphs);
   Untied(const Untied&) = delete;
   Untied& operator=(const Untied&) = delete;
   ~Untied();
 
-  [[nodiscard]] const Ties& ties() const { return ties_; }
+  [[nodiscard]] const std::map<CUgraph, Ties>& by_graph() const { return ties_; }
+  [[nodiscard]] Ties all() const;
 
  private:
-  Graphs graphs_;
-  Ties ties_;
+  std::map<CUgraph, Ties> ties_;
 };
 
 }  // namespace gpuheap

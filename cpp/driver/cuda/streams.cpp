@@ -9,6 +9,7 @@
 #include "base/threads.hpp"
 #include "base/units.hpp"
 #include "driver/cuda/graph_ties.hpp"
+#include "driver/cuda/leftover_ties.hpp"
 
 namespace gpuheap {
 namespace {
@@ -255,6 +256,8 @@ std::unique_ptr<CaptureWatch> CudaStreams::watch_capture(StreamHandle capturing_
   const CudaScope scope(contexts_.of(kDefaultStream));
   return std::make_unique<GraphWatch>(contexts_.primary(), native(capturing_stream));
 }
+
+std::unique_ptr<Fence> CudaStreams::fence_destroyed_graphs() { return fence_leftover_ties(); }
 
 void CudaStreams::call(StreamHandle stream, std::function<void()> function) {
   using Function = std::function<void()>;

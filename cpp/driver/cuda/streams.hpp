@@ -43,6 +43,7 @@ class CudaStreams final : public DeviceStreams {
   void wait_for(StreamHandle stream, const std::shared_ptr<Fence>& fence) override;
   CaptureId capture_id(StreamHandle stream) override;
   std::unique_ptr<CaptureWatch> watch_capture(StreamHandle capturing_stream) override;
+  std::unique_ptr<Fence> fence_destroyed_graphs() override;
 
  private:
   std::unique_ptr<Fence> record(StreamHandle stream);

@@ -208,7 +208,7 @@ CUresult release_primary(const Original& original, CUdevice device) {
   }
   const CUresult result = original(device);
   if (is_active(device)) return result;
-  forget_executables_of(primary);
+  forget_executables_of(primary, /*is_primary=*/true);
   if (is_heaps) context_has_ended(gpu);
   // To give back the blocks that were never freed, the heap has a context once more.
   if (free_allocations_of(primary)) end_heaps_context(gpu, [] { return CUDA_SUCCESS; });
@@ -220,7 +220,7 @@ CUresult reset_primary(const Original& original, CUdevice device) {
   CUcontext primary = active_primary(device);
   if (primary == nullptr) return original(device);
   const ContextEnd end(device);
-  const Ties until_it_has_ended = forget_executables_of(primary);
+  const Ties until_it_has_ended = forget_executables_of(primary, /*is_primary=*/true);
   Gpu& gpu = Gpu::of(device);
   if (gpu.driver.contexts().is_primary(primary)) {
     return end_heaps_context(gpu, [&] { return original(device); });
@@ -244,7 +244,8 @@ CUresult destroy_context(const Original& original, CUcontext context) {
   const std::lock_guard guard(context_calls(gpu->driver.device()));
   if (context == active_primary(gpu->driver.contexts().device())) return original(context);
   const ContextEnd end(gpu->driver.device());
-  const Ties until_it_has_ended = forget_executables_of(context);
+  const Ties until_it_has_ended =
+      forget_executables_of(context, gpu->driver.contexts().is_primary(context));
   if (gpu->driver.contexts().is_primary(context)) {
     return end_heaps_context(*gpu, [&] { return original(context); });
   }
@@ -255,7 +256,7 @@ CUresult destroy_context(const Original& original, CUcontext context) {
 CUresult destroy_green_context(const Original& original, CUgreenCtx green) {
   CUcontext context = nullptr;
   if (cuda().cuCtxFromGreenCtx(&context, green) != CUDA_SUCCESS) return original(green);
-  const Ties until_it_has_ended = forget_executables_of(context);
+  const Ties until_it_has_ended = forget_executables_of(context, /*is_primary=*/false);
   return original(green);
 }
 

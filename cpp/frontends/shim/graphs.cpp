@@ -18,39 +18,44 @@ void forget(CUgraph graph) {
   forget_bodies_in(graph);
 }
 
-// Any graph inside the copy can be copied by itself and outlive the rest, so each gets all ties.
-void tie_to_copy(CUgraph copy, const Ties& ties) {
-  if (copy == nullptr) return keep_for_good(ties);
+void tie_to_copy(CUgraph source, CUgraph copy, const Untied& untied) {
+  if (copy == nullptr) return keep_for_good(untied.all());
   forget(copy);
   const Graphs family = family_of(copy);
   std::ranges::for_each(family, forget);
-  tie_all_to_each(family, ties);
+  const std::map<CUgraph, CUgraph> twins = twins_of(source, copy);
+  for (const auto& [graph, ties] : untied.by_graph()) {
+    const auto twin = twins.find(graph);
+    for (CUgraph each : twin != twins.end() ? Graphs{twin->second} : family) {
+      tie_all_to_graph(each, ties);
+    }
+  }
 }
 
 // `call` makes `graph` the child of `*node`, in place of `replaced` if that is not null.
 CUresult embed(CUgraph graph, const CUgraphNode* node, CUgraph replaced, const auto& call) {
   expect_children();
   const Graphs going = family_of(replaced);
-  const Untied untied(family_of(graph));
+  std::ranges::for_each(going, forget);
+  // A graph that goes in the very call that copies it is left to CUDA.
+  const bool is_going = std::ranges::count(going, graph) != 0;
+  const Untied untied(is_going ? Graphs() : family_of(graph));
   const CUresult result = call();
   if (result != CUDA_SUCCESS) return result;
-  std::ranges::for_each(going, forget);
   CUgraph child = child_of(*node);
-  const bool was_moved = child == graph && std::ranges::count(going, graph) == 0;
-  if (!was_moved) tie_to_copy(child, untied.ties());
+  if (is_going) {
+    std::ranges::for_each(family_of(child), forget);
+  } else if (const bool was_moved = child == graph; !was_moved) {
+    tie_to_copy(graph, child, untied);
+  }
   return result;
-}
-
-// An executable from before the hooks is left to CUDA.
-Graphs to_untie_for(CUgraphExec executable, CUgraph graph) {
-  return is_followed(executable) ? family_of(graph) : Graphs();
 }
 
 CUresult embed_in_executable(CUgraphExec executable, CUgraphNode node, CUgraph graph,
                              const auto& call) {
-  const Untied untied(to_untie_for(executable, graph));
+  const Untied untied(family_of(graph));
   const CUresult result = call();
-  if (result == CUDA_SUCCESS) set_ties_of_node(executable, node, untied.ties());
+  if (result == CUDA_SUCCESS) set_ties_of_node(executable, node, untied.all());
   return result;
 }
 
@@ -83,7 +88,7 @@ CUresult instantiate_graph(const Original& original, CUgraphExec* executable, CU
   const Untied untied(family);
   const CUresult result = with_room([&] { return original(executable, graph, a, b, c); }, 0,
                                     Gpu::of(current_context()));
-  if (result == CUDA_SUCCESS) follow_executable(*executable, family, untied.ties());
+  if (result == CUDA_SUCCESS) follow_executable(*executable, family, untied.all());
   return result;
 }
 
@@ -91,16 +96,17 @@ CUresult instantiate_graph(const Original& original, CUgraphExec* executable, CU
 CUresult update_graph(const Original& original, CUgraphExec executable, CUgraph graph, Word a,
                       Word b) {
   const gate::Pass pass(gate::no_addresses);
-  const Untied untied(to_untie_for(executable, graph));
+  const Graphs family = family_of(graph);
+  const Untied untied(family);
   const CUresult result = original(executable, graph, a, b);
-  if (result == CUDA_SUCCESS) set_ties_of(executable, untied.ties());
+  if (result == CUDA_SUCCESS) set_ties_of(executable, family, untied.all());
   return result;
 }
 
 CUresult clone_graph(const Original& original, CUgraph* clone, CUgraph graph) {
   const Untied untied(family_of(graph));
   const CUresult result = original(clone, graph);
-  if (result == CUDA_SUCCESS) tie_to_copy(*clone, untied.ties());
+  if (result == CUDA_SUCCESS) tie_to_copy(graph, *clone, untied);
   return result;
 }
 
@@ -119,7 +125,7 @@ CUresult update_child(const Original& original, CUgraphExec executable, CUgraphN
 CUresult add_any_node(const Original& original, CUgraphNode* node, CUgraph parent, Word after,
                       Word count, CUgraphNodeParams* description) {
   return add_described(node, parent, description, [&] {
-    return set_node(original, address_of(node), address_of(parent), after, count,
+    return set_node(original, reinterpret_cast<Word>(node), address_of(parent), after, count,
                     address_of(description), 0);
   });
 }
@@ -127,7 +133,7 @@ CUresult add_any_node(const Original& original, CUgraphNode* node, CUgraph paren
 CUresult add_any_node_v2(const Original& original, CUgraphNode* node, CUgraph parent, Word after,
                          Word edges, Word count, CUgraphNodeParams* description) {
   return add_described(node, parent, description, [&] {
-    return set_node(original, address_of(node), address_of(parent), after, edges, count,
+    return set_node(original, reinterpret_cast<Word>(node), address_of(parent), after, edges, count,
                     address_of(description));
   });
 }
@@ -159,15 +165,14 @@ CUresult create_graph(const Original& original, CUgraph* graph, Word flags) {
   return result;
 }
 
-// Both forget the handle first, since another thread may get it as soon as the driver has it back.
+// It forgets the handle first, since another thread may get it as soon as the driver has it back.
 CUresult destroy_graph(const Original& original, CUgraph graph) {
   forget(graph);
   return original(graph);
 }
 
 CUresult destroy_executable(const Original& original, CUgraphExec executable) {
-  forget_executable(executable);
-  return original(executable);
+  return destroy_with_ties(executable, [&] { return original(executable); });
 }
 
 }  // namespace gpuheap::shim

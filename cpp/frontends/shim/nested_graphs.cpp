@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "driver/cuda/api.hpp"
+#include "driver/driver.hpp"
 
 namespace gpuheap::shim {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 std::atomic<bool> any_is_nested{false};
 std::mutex mutex;
 auto& known_bodies = *new std::map<CUgraph, std::map<CUgraphNode, Graphs>>;
+
+bool may_be_nested() { return any_is_nested || !is_behind_shim(); }
 
 std::vector<CUgraphNode> nodes_of(CUgraph graph) {
   std::size_t count = 0;
@@ -60,7 +63,7 @@ Graphs family_of(CUgraph graph) {
   if (graph == nullptr) return {};
   const Unwatched own_calls;
   Graphs family{graph};
-  for (std::size_t next = 0; any_is_nested && next < family.size(); ++next) {
+  for (std::size_t next = 0; may_be_nested() && next < family.size(); ++next) {
     CUgraph parent = family[next];
     for (CUgraphNode node : nodes_of(parent)) {
       if (CUgraph child = child_of(node)) {
@@ -73,14 +76,27 @@ Graphs family_of(CUgraph graph) {
   return family;
 }
 
-bool has_memory_nodes(const Graphs& graphs) {
+bool has_node(const Graphs& graphs, std::initializer_list<CUgraphNodeType> of_a_type) {
   const Unwatched own_calls;
-  const auto takes_or_frees = [](CUgraphNode node) {
-    const CUgraphNodeType type = type_of(node);
-    return type == CU_GRAPH_NODE_TYPE_MEM_ALLOC || type == CU_GRAPH_NODE_TYPE_MEM_FREE;
+  const auto is_one = [&](CUgraphNode node) {
+    return std::ranges::count(of_a_type, type_of(node)) > 0;
   };
   return std::ranges::any_of(
-      graphs, [&](CUgraph graph) { return std::ranges::any_of(nodes_of(graph), takes_or_frees); });
+      graphs, [&](CUgraph graph) { return std::ranges::any_of(nodes_of(graph), is_one); });
+}
+
+std::map<CUgraph, CUgraph> twins_of(CUgraph source, CUgraph copy) {
+  const Unwatched own_calls;
+  std::map<CUgraph, CUgraph> twins{{source, copy}};
+  if (!may_be_nested()) return twins;
+  for (CUgraphNode node : nodes_of(source)) {
+    CUgraph child = child_of(node);
+    CUgraphNode twin = nullptr;
+    if (child != nullptr && cuda().cuGraphNodeFindInClone(&twin, node, copy) == CUDA_SUCCESS) {
+      twins.merge(twins_of(child, child_of(twin)));
+    }
+  }
+  return twins;
 }
 
 }  // namespace gpuheap::shim

@@ -43,6 +43,13 @@ inline void answer(const cuGraphGetNodes_params& p) {
                          [](Node& node) { return reinterpret_cast<CUgraphNode>(&node); });
 }
 
+inline void answer(const cuGraphNodeFindInClone_params& p) {
+  auto& nodes = graph_of(p.hClonedGraph).nodes;
+  const auto found = std::ranges::find(nodes, node_of(p.hOriginalNode).number, &Node::number);
+  require(found != nodes.end());
+  *p.phNode = reinterpret_cast<CUgraphNode>(&*found);
+}
+
 inline void answer(const cuGraphNodeGetType_params& p) { *p.type = node_of(p.hNode).type; }
 
 inline void answer(const cuGraphChildGraphNodeGetGraph_params& p) {
@@ -57,7 +64,7 @@ inline void answer(const cuGraphNodeSetParams_params& p) {
 
 inline void answer(const cuGraphExecChildGraphNodeSetParams_params& p) {
   auto& nodes = graph_of(p.hGraphExec).nodes;
-  const auto found = std::ranges::find(nodes, node_of(p.hNode).original, &Node::original);
+  const auto found = std::ranges::find(nodes, node_of(p.hNode).number, &Node::number);
   require(found != nodes.end());
   found->inside = std::make_unique<Graph>(graph_of(p.childGraph));
 }

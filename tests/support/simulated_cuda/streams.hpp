@@ -3,6 +3,7 @@
 // Streams that run on threads, their events, and their captures.
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <list>
@@ -28,13 +29,12 @@ struct Graph {
 };
 struct Node {
   Node(CUgraphNodeType type, Graph* inside) : type(type), inside(inside) {}
-  Node(const Node& other) : Node(other.type, new Graph(*other.inside)) {
-    original = other.original;
-  }
+  Node(const Node& other) : Node(other.type, new Graph(*other.inside)) { number = other.number; }
 
   CUgraphNodeType type;
   std::unique_ptr<Graph> inside;
-  const Node* original = this;
+  static inline std::atomic<std::uint64_t> made{0};
+  std::uint64_t number = ++made;  // A copy keeps it.
 };
 
 struct Capture {

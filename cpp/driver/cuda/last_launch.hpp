@@ -3,7 +3,7 @@
 #include "base/error.hpp"
 #include "driver/cuda/api.hpp"
 
-namespace gpuheap::shim {
+namespace gpuheap {
 
 // An event behind the latest launch of an executable graph. Its launches follow each other, so this
 // covers them all, and it takes no place in the stream's queue.
@@ -48,4 +48,4 @@ class LastLaunch {
   CUevent event_ = nullptr;
 };
 
-}  // namespace gpuheap::shim
+}  // namespace gpuheap
