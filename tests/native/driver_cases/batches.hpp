@@ -60,10 +60,9 @@ inline void nodes_that_run_past_the_end() {
     CUgraph graph = nullptr;
     CUgraphExec runnable = nullptr;
     CUgraphNode node = nullptr, other = nullptr;
-    // The simulated driver builds no graphs by hand, but has the calls that take a node.
-    void* create = dlsym(RTLD_DEFAULT, "cuGraphCreate");
-    if (create != nullptr) reinterpret_cast<decltype(&cuGraphCreate)>(create)(&graph, 0);
-    if (graph != nullptr) {
+    // The simulated driver makes no such nodes, but has the calls that take one.
+    if (dlsym(RTLD_DEFAULT, "simulatedCreateContext") == nullptr) {
+      MUST(cuGraphCreate(&graph, 0));
       MUST(cuGraphAddNode(&node, graph, nullptr, nullptr, 0, &described));
       MUST(cuGraphInstantiate(&runnable, graph, 0));
     }

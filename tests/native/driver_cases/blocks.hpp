@@ -129,8 +129,7 @@ inline void calls_that_run_past_the_end() {
     SHOW(cuMemcpyPeer(block, context, rows.dstDevice, context, 2 * size));
     CUgraph graph = nullptr;
     CUgraphNode node = nullptr;
-    void* create = dlsym(RTLD_DEFAULT, "cuGraphCreate");  // The simulated driver lacks it.
-    if (create != nullptr) reinterpret_cast<decltype(&cuGraphCreate)>(create)(&graph, 0);
+    MUST(cuGraphCreate(&graph, 0));
     const CUDA_MEMSET_NODE_PARAMS fill{block, 0, 0, 1, 2 * size, 1};
     SHOW(cuGraphAddMemsetNode(&node, graph, nullptr, 0, &fill, context));
     SHOW(holds(block, size, 1) && holds(next, size, 2));
