@@ -58,8 +58,13 @@ def test_graph_lives_until_its_replays_are_done_when_the_hooks_come_later(checke
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
-def test_request_waits_for_the_memory_of_a_destroyed_graph(checked_cuda, launcher):
-    assert_ends_well(launcher, "allocate", checked_cuda)
+@pytest.mark.parametrize("call", ["allocate", "trim"])
+def test_call_waits_for_the_memory_of_a_destroyed_graph(checked_cuda, launcher, call):
+    assert_ends_well(launcher, call, checked_cuda)
+
+
+def test_graph_lives_on_if_its_destruction_is_refused(simulator):
+    assert_ends_well(LAUNCHERS["run"], "not_destroyed_by_a_host_function", simulator)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)

@@ -16,8 +16,10 @@ from support.held_replays import (
     watches,
     write,
 )
-from support.planted_pinned import flag, heap, kernels, side, stream
+from support.planted_pinned import HostFunction, flag, heap, kernels, side, stream, wait_for_all
 from support.processes import eventually
+
+NOT_PERMITTED = 800
 
 
 def captured(*work):
@@ -107,18 +109,42 @@ def replay_unheard():
     eventually(lambda: not has_graphs())
 
 
-def allocate_what_a_destroyed_graph_has():
+def after_destroying_a_graph_in_flight(ask):
+    """It is repeated, since a call that does not wait may let the other thread run by chance."""
     small = gpuheap.Heap(limit=96 * MiB)
-    executable = instantiate(captured(lambda: small.alloc(64 * MiB, stream=stream).free()))
-    kernels.poll(flag, stream)()
-    cuda("cuGraphLaunch", executable, stream.handle)()
-    cuda("cuGraphExecDestroy", executable)()
-    # The other thread gets the GIL, and releases the stream, only once the request waits.
-    sys.setswitchinterval(1000)
-    asking = threading.Event()
-    in_thread(lambda: asking.wait() and ctypes.memset(flag, 1, 4))
-    asking.set()
-    small.alloc(64 * MiB, stream=side)
+    sys.setswitchinterval(1000)  # The other thread gets the GIL only once this one waits.
+    for _ in range(10):
+        executable = instantiate(captured(lambda: small.alloc(64 * MiB, stream=stream).free()))
+        ctypes.memset(flag, 0, 4)
+        kernels.poll(flag, stream)()
+        cuda("cuGraphLaunch", executable, stream.handle)()
+        cuda("cuGraphExecDestroy", executable)()
+        asking = threading.Event()
+        released = in_thread(lambda asking=asking: asking.wait() and ctypes.memset(flag, 1, 4))
+        asking.set()
+        ask(small)
+        released.result()
+        wait_for_all()
+
+
+def allocate(small):
+    small.alloc(64 * MiB, stream=side).free()
+
+
+def trim(small):
+    small.trim()
+    assert small.stats().held_bytes == 0
+
+
+def not_destroyed_by_a_host_function():
+    """For the simulator: CUDA forbids the call there, and does not promise to refuse it."""
+    executable, statuses = plain(), []
+    destroy = ctypes.CDLL("libcuda.so.1").cuGraphExecDestroy
+    attempt = HostFunction(lambda _: statuses.append(destroy(ctypes.c_uint64(executable))))
+    cuda("cuLaunchHostFunc", stream.handle, attempt, None)()
+    wait_for_all()
+    assert statuses == [NOT_PERMITTED]
+    return executable
 
 
 def replay_in_a_green_context():
@@ -151,8 +177,8 @@ if sys.argv[1] == "green":
     replay_in_a_green_context()
 elif sys.argv[1] == "unheard":
     replay_unheard()
-elif sys.argv[1] == "allocate":
-    allocate_what_a_destroyed_graph_has()
+elif sys.argv[1] in ("allocate", "trim"):
+    after_destroying_a_graph_in_flight(globals()[sys.argv[1]])
 elif sys.argv[1] == "context ends":
     end_a_context_under_a_replay()
 else:
